@@ -1,0 +1,4 @@
+from .base import Agent as Agent
+from .dual import ILQ as ILQ
+from .dual import DualQ as DualQ
+from .dual import DualV as DualV

@@ -1,0 +1,10 @@
+"""Registers the agents with the host."""
+
+from dualrl_plugins.hookspecs import Factories, hookimpl
+
+
+@hookimpl
+def dualrl_agents() -> Factories:
+    from dualrl_agents import ILQ, DualQ, DualV
+
+    return {"dual-v": DualV, "dual-q": DualQ, "il-q": ILQ}

@@ -1,0 +1,15 @@
+from .data.dataset import Dataset as Dataset
+from .divergences.base import Divergence as Divergence
+from .hookspecs import hookimpl as hookimpl
+from .models.base import Model as Model
+from .registry import available as available
+from .registry import get as get
+from .registry import register as register
+from .registry import register_envs as register_envs
+from .solvers.base import DualSolver as DualSolver
+from .solvers.planner import Planner as Planner
+from .tabular.mdp import TabularMDP as TabularMDP
+from .tabular.solution import Solution as Solution
+from .tabular.solve import solve as solve
+from .tracking.base import Logger as Logger
+from .tracking.wandb_logger import WandbLogger as WandbLogger

@@ -1,0 +1,8 @@
+"""Dual solvers and model-based planners, and the plugin that registers the built-in ones."""
+
+from dualrl_plugins.hookspecs import Factories, hookimpl
+
+
+@hookimpl
+def dualrl_solvers() -> Factories:
+    return {}

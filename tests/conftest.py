@@ -1,0 +1,18 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+# Test workers share the cores, and subprocesses inherit these.
+os.environ.update(OMP_NUM_THREADS="1", MPLBACKEND="Agg", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_wandb_folders(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp() / "wandb-home"
+    folder.mkdir(exist_ok=True)
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR", "ARTIFACT_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(folder))
