@@ -1,0 +1,116 @@
+"""A finite MDP with sparse transitions, and the exact value of a policy in it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from dualrl_plugins.checks import check_gamma
+from dualrl_plugins.tabular.linear import discounted_sum
+from dualrl_plugins.tabular.validation import check_sums, check_table, check_transitions
+
+
+class TabularMDP:
+    """A Markov decision process with S states and A actions.
+
+    Args:
+        transitions: an (S, A, S) array, or a SciPy sparse (S·A, S) matrix with row s·A + a.
+        rewards: (S, A) expected rewards.
+        initial: (S,) start probabilities.
+        terminations: (S, A) chances that the step ends the episode. Each adds up to 1 with its row
+            of `transitions`. By default no step does.
+    """
+
+    def __init__(
+        self,
+        transitions: ArrayLike | sparse.sparray,
+        rewards: ArrayLike,
+        initial: ArrayLike,
+        terminations: ArrayLike | None = None,
+    ) -> None:
+        self.rewards = check_table("rewards", rewards, ("S", "A"), signed=True)
+        self.n_states, self.n_actions = shape = self.rewards.shape
+        self.transitions = check_transitions(transitions, *shape)
+        ending = np.zeros(shape) if terminations is None else check_table("terminations", terminations, shape)
+        totals = self.transitions.sum(axis=1).reshape(shape) + ending
+        check_sums("transitions" if terminations is None else "transitions plus terminations", totals)
+        # Rounding in float32 input would otherwise be magnified by 1/(1 - γ).
+        self.transitions.data /= np.repeat(totals.ravel(), np.diff(self.transitions.indptr))
+        self.terminations = ending / totals
+        initial = check_table("initial", initial, shape[:1])
+        self.initial = initial / check_sums("initial", initial.sum())
+
+    @classmethod
+    def from_env(cls, env: Any) -> "TabularMDP":
+        """The model of an env that has an `mdp`, or Gymnasium's toy-text `P` and `initial_state_distrib`."""
+        env = getattr(env, "unwrapped", env)
+        if isinstance(getattr(env, "mdp", None), cls):
+            return env.mdp
+        if not (hasattr(env, "P") and hasattr(env, "initial_state_distrib")):
+            raise ValueError(
+                f"{type(env).__name__} has no tabular model: it needs an `mdp` attribute, "
+                "or `P` and `initial_state_distrib` as in Gymnasium's toy-text envs."
+            )
+        if getattr(env, "fickle_passenger", False):
+            raise ValueError("Taxi's `P` leaves out the fickle passenger. Use fickle_passenger=False.")
+        n_states, n_actions = len(env.P), len(env.P[0])
+        outcomes = [
+            (state * n_actions + action, *outcome)
+            for state in range(n_states)
+            for action in range(n_actions)
+            for outcome in env.P[state][action]
+        ]
+        pair, chance, successor, reward, ends = np.array(outcomes, dtype=float).T
+        pair, goes_on = pair.astype(int), ends == 0
+
+        def expected(outcome: np.ndarray) -> np.ndarray:
+            return np.bincount(pair, chance * outcome, n_states * n_actions).reshape(n_states, n_actions)
+
+        transitions = sparse.csr_array(
+            (chance[goes_on], (pair[goes_on], successor[goes_on].astype(int))),
+            shape=(n_states * n_actions, n_states),
+        )
+        return cls(transitions, expected(reward), env.initial_state_distrib, expected(~goes_on))
+
+    def __repr__(self) -> str:
+        return f"TabularMDP(n_states={self.n_states}, n_actions={self.n_actions})"
+
+    def evaluate(self, policy: ArrayLike, gamma: float = 0.99) -> np.ndarray:
+        """The (S,) values of an (S, A) policy: V = r_π + γ P_π V."""
+        gamma, policy = check_gamma(gamma), self._check_policy(policy)
+        return discounted_sum(self.chain(policy), (policy * self.rewards).sum(axis=1), gamma)
+
+    def expected_return(self, policy: ArrayLike, gamma: float = 0.99) -> float:
+        """The expected discounted return of an (S, A) policy from the start."""
+        return float(self.initial @ self.evaluate(policy, gamma))
+
+    def occupancy(self, policy: ArrayLike, gamma: float = 0.99) -> np.ndarray:
+        """d(s, a) = (1 - γ) Σ_t γ^t Pr(s_t = s, a_t = a). Its mass is below 1 when episodes end."""
+        gamma, policy = check_gamma(gamma), self._check_policy(policy)
+        visits = discounted_sum(self.chain(policy).T, (1 - gamma) * self.initial, gamma)
+        return visits.clip(min=0)[:, None] * policy
+
+    def optimal_reward_rate(self) -> float:
+        """The best long-run reward per step from the start. An episode that has ended earns 0."""
+        from dualrl_plugins.tabular.solve import solve
+
+        # (1 - γ)·V* = rate + (1 - γ)·bias + O((1 - γ)²), so two discounts near 1 cancel the bias.
+        near, nearer = (solve(self, gamma=1 - leak).objective for leak in (2.0**-25, 2.0**-26))
+        return 2 * nearer - near
+
+    def action_values(self, values: np.ndarray, gamma: float) -> np.ndarray:
+        """The (S, A) backup r + γ E[V(s')] of (S,) values."""
+        return self.rewards + gamma * (self.transitions @ values).reshape(self.rewards.shape)
+
+    def chain(self, policy: np.ndarray) -> sparse.csr_array:
+        """The sparse (S, S) transition matrix under an (S, A) policy."""
+        pairs = np.flatnonzero(policy)
+        choice = sparse.csr_array(
+            (policy.ravel()[pairs], (pairs // self.n_actions, pairs)), shape=(self.n_states, policy.size)
+        )
+        return choice @ self.transitions
+
+    def _check_policy(self, policy: ArrayLike) -> np.ndarray:
+        policy = check_table("policy", policy, self.rewards.shape)
+        return policy / check_sums("policy", policy.sum(axis=1))[:, None]
