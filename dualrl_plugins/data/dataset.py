@@ -1,0 +1,247 @@
+"""Transitions, checked once and held as NumPy arrays."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Space
+
+from dualrl_plugins.checks import check_number
+from dualrl_plugins.data import collect, episodes, formats
+from dualrl_plugins.data.conform import as_env, choose_space, env_spaces, time_limit
+from dualrl_plugins.data.episodes import Doubt
+from dualrl_plugins.data.fields import Field, Fields, join, take
+from dualrl_plugins.data.validation import OBSERVED, PER_ROW, validate
+
+AMBIGUOUS = (
+    "This data does not tell time-outs from terminations. Pass the env that made it, whose time limit "
+    "settles that: Dataset.load(path, env=env), the agent's env, or --env on the command line."
+)
+
+
+class DataWarning(UserWarning):
+    """Some rows could not be used."""
+
+
+class Dataset:
+    """One row per step. A field is an array, or a dict of arrays for a Dict space, and is not copied.
+
+    With flags but no `next_observations`, the rows are episodes in order, and each step leads to the
+    following row. The last step of an episode that did not terminate leads nowhere known: it gives the
+    step before it a next observation, and is then left out and counted in `dropped_rows`.
+    """
+
+    def __init__(
+        self,
+        observations: Any,
+        actions: Any,
+        rewards: Any = None,
+        next_observations: Any = None,
+        terminations: Any = None,
+        truncations: Any = None,
+        costs: Any = None,
+        initial_observations: Any = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> None:
+        self._adopt({name: value for name, value in locals().items() if name != "self"})
+
+    @classmethod
+    def _of(cls, fields: Fields) -> "Dataset":
+        """A dataset that takes over `fields`, which may hold more than the constructor's arguments."""
+        dataset = cls.__new__(cls)
+        dataset._adopt(fields)
+        return dataset
+
+    def _adopt(self, fields: Fields) -> None:
+        validate(fields)
+        if "terminations" in fields and not fields.keys() & {"next_observations", "doubt"}:
+            dropped = episodes.imply_next_observations(fields)
+            fields["dropped_rows"] = fields.get("dropped_rows", 0) + dropped
+            if dropped:
+                warnings.warn(
+                    f"Left out {dropped:,} rows: each is the last of an episode that did not terminate, so "
+                    "its next observation is unknown. Give next observations to keep them.",
+                    DataWarning,
+                    stacklevel=3,
+                )
+        self._fields = fields
+        self.observations: Field = fields["observations"]
+        self.actions: Field = fields["actions"]
+        self.rewards: np.ndarray | None = fields.get("rewards")
+        self.next_observations: Field = fields.get("next_observations")
+        self.costs: np.ndarray | None = fields.get("costs")
+        self.initial_observations: Field = fields.get("initial_observations")
+        self.observation_space: Space | None = fields.get("observation_space")
+        self.action_space: Space | None = fields.get("action_space")
+        self.dropped_rows: int = fields.get("dropped_rows", 0)
+
+    @classmethod
+    def collect(
+        cls,
+        env: Any,
+        policy: Any = None,
+        n_steps: int = 10_000,
+        seed: int | None = 0,
+        *,
+        deterministic: bool = False,
+        progress_bar: bool = False,
+    ) -> "Dataset":
+        """Run `policy` (None for random actions, an SB3 model, or observation -> action) for `n_steps`.
+
+        `env` is an env, its id, a Gymnasium vector env or an SB3 VecEnv. `deterministic` goes to a model.
+        """
+        return cls._of(collect.roll_out(as_env(env), policy, n_steps, seed, deterministic, progress_bar))
+
+    @classmethod
+    def uniform(cls, env: Any, n_steps: int = 100_000, seed: int | None = 0) -> "Dataset":
+        """Independent transitions from uniformly drawn states and actions of a tabular env."""
+        return cls._of(collect.sample_uniformly(as_env(env), n_steps, seed))
+
+    @classmethod
+    def load(cls, path_or_minari_id: str | os.PathLike[str], env: Any = None, **options: Any) -> "Dataset":
+        """Read a file or a Minari dataset. `env` gives the spaces, and tells time-outs from terminations."""
+        dataset = cls._of(formats.read(path_or_minari_id, **options))
+        return dataset if env is None else dataset.for_env(env)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write every field to an npz file. An old file is replaced only by a complete new one."""
+        formats.write(path, self._fields)
+
+    def __len__(self) -> int:
+        return len(self._flags[0])
+
+    def __repr__(self) -> str:
+        shape = f"in {self.n_episodes:,} episodes" if self.n_episodes else "not in episodes"
+        return f"Dataset({len(self):,} steps, {shape})"
+
+    @property
+    def terminations(self) -> np.ndarray:
+        """Whether each step ended its episode for good. An error while the data is `ambiguous`."""
+        return self._settled_flags()[0]
+
+    @property
+    def truncations(self) -> np.ndarray:
+        """Whether each step's episode was cut short there. An error while the data is `ambiguous`."""
+        return self._settled_flags()[1]
+
+    @property
+    def ambiguous(self) -> bool:
+        """Whether an env is still needed to tell time-outs from terminations."""
+        doubt = self._fields.get("doubt")
+        if doubt is None:
+            return False
+        return self.next_observations is None or (doubt == Doubt.MIXED_IN and bool(self._flags[0].any()))
+
+    def for_env(
+        self, env: Any = None, observation_space: Space | None = None, action_space: Space | None = None
+    ) -> "Dataset":
+        """This data with both spaces set and checked, and time-outs settled. It shares these arrays.
+
+        Each space is the first of: the argument, the env's, the dataset's own, one inferred from the data.
+        """
+        fields, env = dict(self._fields), as_env(env)
+        if env is None and self.ambiguous:
+            raise ValueError(AMBIGUOUS)
+        doubt = fields.pop("doubt", None)
+        if env is not None:
+            from_env = env_spaces(env)
+            observation_space = from_env[0] if observation_space is None else observation_space
+            action_space = from_env[1] if action_space is None else action_space
+            if doubt and (self.ambiguous or self.n_episodes):
+                episodes.settle_time_outs(fields, self.episode_ends, time_limit(env), doubt)
+        observed = [fields[name] for name in OBSERVED if name in fields]
+        fields["observation_space"] = choose_space(observation_space, self.observation_space, observed, False)
+        fields["action_space"] = choose_space(action_space, self.action_space, [self.actions], True)
+        return self._of(fields)
+
+    @cached_property
+    def episode_ends(self) -> np.ndarray:
+        """The last row of each episode, an unfinished one included. Empty for independent transitions."""
+        return episodes.find_ends(self._fields)
+
+    @property
+    def n_episodes(self) -> int:
+        return len(self.episode_ends)
+
+    def episode_lengths(self) -> np.ndarray:
+        return np.diff(self.episode_ends, prepend=-1)
+
+    def episode_returns(self) -> np.ndarray:
+        """Each episode's undiscounted sum of rewards, those of dropped rows included."""
+        if self.rewards is None:
+            raise ValueError("This dataset has no rewards.")
+        rewards = self.rewards + self._fields.get("dropped_rewards", 0)
+        return np.add.reduceat(rewards, episodes.first_rows(self.episode_ends), dtype=np.float64)
+
+    def start_observations(self) -> Field:
+        """`initial_observations`, else each episode's first observation, else None."""
+        if self.initial_observations is not None or not self.n_episodes:
+            return self.initial_observations
+        return take(self.observations, episodes.first_rows(self.episode_ends))
+
+    def episodes(self, which: Any) -> "Dataset":
+        """The episodes that an index, a slice, a list of indices or a mask picks."""
+        if not self.n_episodes:
+            raise ValueError("This dataset has no episodes: its rows are independent transitions.")
+        starts = np.atleast_1d(episodes.first_rows(self.episode_ends)[which])
+        lengths = np.atleast_1d(self.episode_lengths()[which])
+        fields = self._take(episodes.spans(starts, lengths))
+        episodes.close(fields, np.cumsum(lengths)[:-1] - 1)
+        return self._of(fields)
+
+    def split(self, fraction: float = 0.9, seed: int | None = 0) -> tuple["Dataset", "Dataset"]:
+        """A random `fraction` of the episodes, or of independent transitions, and the rest."""
+        fraction = check_number("fraction", fraction, 0, 1, open_low=True)
+        count = self.n_episodes or len(self)
+        if count < 2:
+            raise ValueError("A dataset of one episode cannot be split.")
+        chosen = np.random.default_rng(seed).permutation(count) < np.clip(
+            round(fraction * count), 1, count - 1
+        )
+        if self.n_episodes:
+            return self.episodes(chosen), self.episodes(~chosen)
+        return self._of(self._take(chosen)), self._of(self._take(~chosen))
+
+    @classmethod
+    def concatenate(cls, datasets: Iterable["Dataset"]) -> "Dataset":
+        """The rows of `datasets` in turn. No episode runs on from one into the next."""
+        parts = list(datasets)
+        if not parts:
+            raise ValueError("There are no datasets to concatenate.")
+        if any(part.ambiguous for part in parts):
+            raise ValueError(AMBIGUOUS)
+        fields: Fields = {"dropped_rows": sum(part.dropped_rows for part in parts)}
+        for name in ("observation_space", "action_space"):
+            known = [part._fields[name] for part in parts if name in part._fields]
+            if any(space != known[0] for space in known):
+                raise ValueError(f"The datasets differ in {name}: {known}.")
+            fields[name] = known[0] if known else None
+        for name in PER_ROW:
+            columns = [part._fields.get(name) for part in parts]
+            if any(column is not None for column in columns):
+                if name == "dropped_rewards":
+                    columns = [part._fields.get(name, np.zeros(len(part), np.float32)) for part in parts]
+                fields[name] = join(columns, name)
+        # Episode starts alone do not show in a mixture with independent transitions.
+        starts = [start for part in parts if (start := part.start_observations()) is not None]
+        if starts and any(part.initial_observations is not None or not part.n_episodes for part in parts):
+            fields["initial_observations"] = join(starts, "initial_observations")
+        seams = np.cumsum([len(part) for part in parts]) - 1
+        episodes.close(fields, seams[[index for index, part in enumerate(parts[:-1]) if part.n_episodes]])
+        return cls._of(fields)
+
+    def _take(self, rows: np.ndarray) -> Fields:
+        return {name: take(value, rows) if name in PER_ROW else value for name, value in self._fields.items()}
+
+    @cached_property
+    def _flags(self) -> tuple[np.ndarray, np.ndarray]:
+        return episodes.flags(self._fields)
+
+    def _settled_flags(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.ambiguous:
+            raise ValueError(AMBIGUOUS)
+        return self._flags

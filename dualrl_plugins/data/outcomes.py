@@ -1,0 +1,70 @@
+"""Everything that can follow each state and action of a tabular environment."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+if TYPE_CHECKING:
+    from dualrl_plugins.tabular.mdp import TabularMDP
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """One entry per outcome, ordered by `pairs`, which holds `state * n_actions + action`.
+
+    Unlike a `TabularMDP`, it keeps each outcome's own reward and the state in which an episode ends.
+    """
+
+    pairs: np.ndarray
+    probabilities: np.ndarray
+    next_states: np.ndarray
+    rewards: np.ndarray
+    terminations: np.ndarray
+    reward_noise: float = 0.0  # the standard deviation of Gaussian noise on every reward
+
+    @classmethod
+    def from_rows(cls, rows: ArrayLike, noise: float = 0.0) -> "Outcomes":
+        """From (pair, probability, next state, reward, terminated) rows in any order."""
+        table = np.array(rows, dtype=float)
+        pairs, chances, next_states, rewards, ends = table[np.argsort(table[:, 0], kind="stable")].T
+        return cls(pairs.astype(int), chances, next_states.astype(int), rewards, ends.astype(bool), noise)
+
+    @classmethod
+    def from_env(cls, env: Any, mdp: "TabularMDP") -> "Outcomes":
+        """The env's own outcomes, or its toy-text `P`, or failing those what its model `mdp` tells."""
+        env = getattr(env, "unwrapped", env)
+        if isinstance(getattr(env, "outcomes", None), cls):
+            return env.outcomes
+        pairs = range(mdp.n_states * mdp.n_actions)
+        if hasattr(env, "P"):
+            listed = (env.P[pair // mdp.n_actions][pair % mdp.n_actions] for pair in pairs)
+            return cls.from_rows([(pair, *outcome) for pair, row in enumerate(listed) for outcome in row])
+        moves, ending = mdp.transitions.tocoo(), np.flatnonzero(mdp.terminations)
+        rewards, chances = mdp.rewards.ravel(), mdp.terminations.ravel()
+        going_on = [moves.row, moves.data, moves.col, rewards[moves.row], np.zeros(moves.nnz)]
+        ended = [ending, chances[ending], ending // mdp.n_actions, rewards[ending], np.ones(len(ending))]
+        return cls.from_rows(np.hstack([going_on, ended]).T)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """The outcomes of pair i are entries `offsets[i]` up to `offsets[i + 1]`."""
+        return np.concatenate([[0], np.cumsum(np.bincount(self.pairs))])
+
+    @cached_property
+    def thresholds(self) -> np.ndarray:
+        """Each entry's pair plus its cumulative probability, so that one sorted search serves every pair."""
+        total = np.concatenate([[0], np.cumsum(self.probabilities)])
+        before, after = total[self.offsets[self.pairs]], total[self.offsets[self.pairs + 1]]
+        return self.pairs + (total[1:] - before) / (after - before)
+
+    def sample(self, pairs: np.ndarray, rng: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A next state, a reward and a termination flag for each of `pairs`."""
+        draws = pairs + rng.random(len(pairs), dtype=np.float32)  # a float64 could round up to the next pair
+        entries = self.thresholds.searchsorted(draws, side="right")
+        rewards = self.rewards[entries]
+        if self.reward_noise:
+            rewards += self.reward_noise * rng.standard_normal(len(pairs))
+        return self.next_states[entries], rewards, self.terminations[entries]
