@@ -1,5 +1,6 @@
 """Gymnasium spaces as JSON, and finite spaces as table rows."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -69,19 +70,20 @@ class Indexer:
         else:
             parts: Any = space if isinstance(space, spaces.Tuple) else [space]
             sizes, starts = np.array([[part.n, part.start] for part in parts]).T
-        self._sizes, self._starts = tuple(sizes.tolist()), starts.astype(np.int64)
+        self._sizes, self.starts = tuple(sizes.tolist()), starts.astype(np.int64)
         self._is_scalar = isinstance(space, spaces.Discrete)
-        self.size = int(np.prod(sizes, dtype=object))
+        self.size = math.prod(self._sizes)
+        self.strides = [math.prod(self._sizes[axis + 1 :]) for axis in range(len(sizes))]
 
     def __call__(self, elements: Any) -> np.ndarray:
         """The row of each element. Raises `ValueError` for one outside the space."""
         offsets = np.asarray(elements)[..., None] if self._is_scalar else np.asarray(elements)
         try:
-            return np.ravel_multi_index(tuple((offsets - self._starts).T), self._sizes).T
+            return np.ravel_multi_index(tuple((offsets - self.starts).T), self._sizes).T
         except (TypeError, ValueError):
             raise ValueError(f"{elements!r} is not in {self.space}.") from None
 
     def elements(self) -> np.ndarray:
         """Every element, in the order of their rows."""
-        grid = np.stack(np.unravel_index(np.arange(self.size), self._sizes), axis=-1) + self._starts
+        grid = np.stack(np.unravel_index(np.arange(self.size), self._sizes), axis=-1) + self.starts
         return grid[:, 0] if self._is_scalar else grid

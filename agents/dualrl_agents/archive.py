@@ -1,0 +1,114 @@
+"""The model file: a zip of JSON and plain tensors. Reading one runs no code from it."""
+
+import io
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from dualrl_plugins.files import atomic_write
+
+FORMAT_VERSION = 1
+DESCRIPTION, TENSORS = "agent.json", "tensors.safetensors"
+
+Location = str | os.PathLike[str] | io.BufferedIOBase
+
+
+def write(location: Location, contents: dict[str, Any]) -> None:
+    """Store a tree of dicts, lists, JSON scalars, arrays and tensors."""
+    tensors: dict[str, torch.Tensor] = {}
+    description = json.dumps({"format_version": FORMAT_VERSION, **_split(contents, tensors)})
+    members = {DESCRIPTION: description.encode(), TENSORS: safetensors.torch.save(tensors)}
+
+    def fill(file: Any) -> None:
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, content in members.items():
+                archive.writestr(name, content)
+
+    if isinstance(location, str | os.PathLike):
+        with atomic_write(_with_suffix(location)) as file:
+            fill(file)
+    else:
+        fill(location)
+
+
+def read(location: Location) -> dict[str, Any]:
+    if isinstance(location, str | os.PathLike) and (
+        _with_suffix(location).is_file() or not Path(location).is_file()
+    ):
+        location = _with_suffix(location)
+    try:
+        with zipfile.ZipFile(location) as archive:  # type: ignore[call-overload]
+            if DESCRIPTION not in archive.namelist():
+                raise ValueError(f"{location} is not a dualrl model: it has no {DESCRIPTION}.")
+            description = json.loads(_member(archive, DESCRIPTION))
+            if description["format_version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"{location} has format version {description['format_version']}, newer than the "
+                    f"{FORMAT_VERSION} that this release reads. Upgrade dualrl-plugins."
+                )
+            return _join(description, safetensors.torch.load(_member(archive, TENSORS)))
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no model at {location}.") from None
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        safetensors.SafetensorError,
+        json.JSONDecodeError,
+        UnicodeDecodeError,
+        EOFError,
+        KeyError,
+        NotImplementedError,
+        TypeError,
+    ) as error:
+        raise ValueError(f"{location} is damaged, or is not a dualrl model: {error}") from error
+
+
+def _member(archive: zipfile.ZipFile, name: str) -> bytes:
+    entry = archive.getinfo(name)
+    if entry.file_size > 1000 * entry.compress_size + 2**28:
+        raise zipfile.BadZipFile(f"{name} claims {entry.file_size:,} bytes, far more than the file holds")
+    return archive.read(entry)
+
+
+def _with_suffix(path: str | os.PathLike[str]) -> Path:
+    path = Path(path)
+    return path if path.suffix == ".zip" else path.with_name(f"{path.name}.zip")
+
+
+def _split(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """`tree` with each array moved to `tensors`, and a reference left in its place."""
+    if isinstance(tree, np.ndarray | torch.Tensor):
+        key = str(len(tensors))
+        is_array = isinstance(tree, np.ndarray)
+        tensor = torch.from_numpy(np.array(tree, order="C")) if is_array else tree.detach().cpu().clone()  # type: ignore[union-attr]
+        tensors[key] = tensor.contiguous()
+        return {"$array" if is_array else "$tensor": key}
+    if isinstance(tree, dict):
+        if all(isinstance(key, str) and not key.startswith("$") for key in tree):
+            return {key: _split(value, tensors) for key, value in tree.items()}
+        return {"$items": _split(list(tree.items()), tensors)}  # JSON keys are strings
+    if isinstance(tree, list | tuple):
+        return [_split(value, tensors) for value in tree]
+    return tree.item() if isinstance(tree, np.generic) else tree
+
+
+def _join(tree: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    match tree:
+        case {"$tensor": key}:
+            return tensors[key].clone()
+        case {"$array": key}:
+            return tensors[key].numpy().copy()
+        case {"$items": items}:
+            return dict(_join(items, tensors))
+        case dict():
+            return {key: _join(value, tensors) for key, value in tree.items()}
+        case list():
+            return [_join(value, tensors) for value in tree]
+    return tree

@@ -1,0 +1,120 @@
+"""What goes into a model file, and how an agent is rebuilt from it."""
+
+import dataclasses
+from collections import deque
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from dualrl_agents import archive, settings
+from dualrl_plugins import registry
+from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.replay import Transitions
+from dualrl_plugins.spaces import space_from_json, space_to_json
+
+if TYPE_CHECKING:
+    from dualrl_agents.base import Agent
+
+A = TypeVar("A", bound="Agent")
+
+SPACES = ("observation_space", "action_space")
+COUNTERS = ("num_timesteps", "_total_timesteps", "_episode_num", "_n_updates")
+
+
+def stored_settings(agent: "Agent") -> dict[str, Any]:
+    options = {field.name: getattr(agent.options, field.name) for field in dataclasses.fields(agent.options)}
+    chosen = options | {"seed": agent.seed, "online": agent._online}
+    return {name: settings.encode(name, value) for name, value in chosen.items()}
+
+
+def save(agent: "Agent", location: archive.Location, *, with_data: bool) -> None:
+    registered = [part for part in registry.host().parts("agent") if part.factory is type(agent)]
+    contents = {
+        "class": type(agent).__name__,
+        "agent": settings.encode_name("agent", registered[0].name) if registered else None,
+        "policy_class": type(agent.policy).__name__,
+        "env_id": agent.env_id,
+        "spaces": {name: space_to_json(getattr(agent, name)) for name in SPACES},
+        "settings": stored_settings(agent),
+        "counters": {name: getattr(agent, name) for name in COUNTERS},
+        "episodes": [{"r": float(info["r"]), "l": int(info["l"])} for info in agent.ep_info_buffer or ()],
+        "state": agent._state(),
+        "policy": dict(agent.policy.state_dict()),
+        "generators": {
+            "numpy": agent.rng.bit_generator.state,
+            "predict": agent.policy.rng.bit_generator.state,
+            agent.device.type: agent.generator.get_state(),
+        },
+        "data": _data(agent) if with_data else {},
+    }
+    archive.write(location, contents)
+
+
+def load(
+    cls: type[A],
+    location: archive.Location,
+    env: Any,
+    dataset: Dataset | None,
+    custom_objects: dict[str, Any],
+    overrides: dict[str, Any],
+) -> A:
+    saved = archive.read(location)
+    cls = _agent_class(cls, saved, location)
+    stored = saved["settings"]
+    # RL Zoo passes placeholders for settings that only other algorithms have, and a zero learning rate.
+    replaced = {name: value for name, value in custom_objects.items() if name in stored and value}
+    overrides = replaced | {name: value for name, value in overrides.items() if name != "force_reset"}
+    kept = {name: settings.decode(name, value) for name, value in stored.items() if name not in overrides}
+    spaces = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
+    if dataset is None and saved["data"].get("dataset"):
+        dataset = Dataset(**saved["data"]["dataset"], **spaces)
+    agent = cls(saved["policy_class"], env, dataset=dataset, **spaces, **kept, **overrides)
+    for name, space in spaces.items():
+        if getattr(agent, name) != space:
+            raise ValueError(f"The saved model's {name} is {space}, but the env's is {getattr(agent, name)}.")
+    try:
+        _restore(agent, saved)
+    except (KeyError, RuntimeError) as error:
+        raise ValueError(f"{location} is damaged, or does not fit the settings given: {error}") from error
+    if overrides.get("seed") not in (None, stored["seed"]):
+        agent.set_random_seed(overrides["seed"])
+    elif agent.seed is not None and agent.num_timesteps:
+        agent.env.seed(agent.seed + agent.num_timesteps)  # or the first episodes would be played again
+    return agent
+
+
+def _agent_class(cls: type[A], saved: dict[str, Any], location: archive.Location) -> type[A]:
+    """The class to build: `cls` if the file is its own or an ancestor's, else a registered subclass."""
+    if saved["class"] in (ancestor.__name__ for ancestor in cls.__mro__):
+        return cls
+    found = registry.get("agent", settings.decode("agent", saved["agent"])) if saved["agent"] else None
+    if not (isinstance(found, type) and issubclass(found, cls)):
+        raise ValueError(
+            f"{location} holds a {saved['class']}, not a {cls.__name__}. Use {saved['class']}.load."
+        )
+    return found
+
+
+def _data(agent: "Agent") -> dict[str, Any]:
+    collected, dataset = agent.replay.collected(), agent.dataset
+    data: dict[str, Any] = {"collected": collected and collected._asdict()}
+    if dataset is not None:
+        data["dataset"] = Transitions.of(dataset)._asdict() | {
+            "initial_observations": dataset.initial_observations
+        }
+    return data
+
+
+def _restore(agent: "Agent", saved: dict[str, Any]) -> None:
+    agent.env_id = agent.env_id or saved["env_id"]
+    for name in COUNTERS:
+        setattr(agent, name, saved["counters"][name])
+    agent.ep_info_buffer = deque(saved["episodes"], maxlen=agent._stats_window_size)
+    agent.ep_success_buffer = deque(maxlen=agent._stats_window_size)
+    if saved["data"].get("collected"):
+        agent.replay.add(Transitions(**saved["data"]["collected"]))
+    agent.policy.load_state_dict(saved["policy"])
+    agent._restore(saved["state"])
+    generators = saved["generators"]
+    agent.rng.bit_generator.state = generators["numpy"]
+    agent.policy.rng.bit_generator.state = generators["predict"]
+    if agent.device.type in generators:  # each kind of device has its own kind of generator
+        agent.generator.set_state(generators[agent.device.type])

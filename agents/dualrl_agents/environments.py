@@ -1,0 +1,69 @@
+"""Envs as agents see them: Stable-Baselines3 `VecEnv`s that yield checked transitions."""
+
+import math
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.env_util import is_wrapped
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+
+from dualrl_plugins.registry import register_envs
+from dualrl_plugins.replay import Transitions, map_leaves
+
+
+class SpacesOnly(gym.Env):
+    """Stands in for a missing env, which Stable-Baselines3's callbacks insist on."""
+
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, **_: Any) -> Any:  # type: ignore[override]
+        raise ValueError("This agent has no env. Pass env= when you build or load it, or call set_env.")
+
+
+def as_vec_env(env: gym.Env | VecEnv | str) -> VecEnv:
+    if isinstance(env, str):
+        register_envs()
+        env = gym.make(env)
+    if isinstance(env, gym.Env):
+        monitored = env if is_wrapped(env, Monitor) else Monitor(env)
+        return DummyVecEnv([lambda: monitored])
+    if not isinstance(env, VecEnv):
+        raise ValueError(f"env must be a Gymnasium Env, its id or a Stable-Baselines3 VecEnv, not {env!r}.")
+    if unwrap_vec_normalize(env) is not None:
+        raise ValueError("Remove VecNormalize: the agent scales observations and rewards, and saves how.")
+    return env
+
+
+def stacked(observations: Any) -> Any:
+    """Tuple observations as one array, whose last axis runs over the parts."""
+    return np.stack(observations, axis=-1) if isinstance(observations, tuple) else observations
+
+
+def step(env: VecEnv, observations: Any, actions: np.ndarray) -> tuple[Transitions, Any, np.ndarray, Any]:
+    """Step `env`. Returns the transitions, the observations to act on next, the dones and the infos."""
+    following, rewards, dones, infos = env.step(actions)
+    following = reached = stacked(following)
+    terminations = truncations = dones
+    if True in dones.tolist():
+        reached = map_leaves(np.copy, following)
+        for row in np.flatnonzero(dones):
+            last = stacked(infos[row]["terminal_observation"])
+            map_leaves(lambda leaf, value, row=row: leaf.__setitem__(row, value), reached, last)
+        truncations = dones & [info.get("TimeLimit.truncated", False) for info in infos]
+        terminations = dones & ~truncations
+    costs = np.array([info["cost"] for info in infos]) if "cost" in infos[0] else None
+    if not math.isfinite(sum(rewards.tolist())):
+        raise ValueError(f"The env returned the reward {rewards} for the action {actions}.")
+    check_observations(reached)
+    transitions = Transitions(observations, actions, rewards, reached, terminations, truncations, costs)
+    return transitions, following, dones, infos
+
+
+def check_observations(observations: Any) -> Any:
+    for leaf in observations.values() if isinstance(observations, dict) else (observations,):
+        if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+            raise ValueError("The env returned an observation that holds NaN or an infinity.")
+    return observations

@@ -1,0 +1,50 @@
+"""The settings that every agent takes as keyword arguments."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dualrl_plugins.checks import check_count, check_gamma
+from dualrl_plugins.schedules import Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    gamma: float = 0.99
+    """The discount."""
+    learning_rate: float | Callable[[float], float] | None = None
+    """A number, or a function of the progress remaining. None leaves it to the agent."""
+    batch_size: int = 256
+    """Transitions in each update of a network."""
+    buffer_size: int = 1_000_000
+    """How many collected transitions are kept. A dataset's are all kept."""
+    policy_kwargs: dict[str, Any] | None = None
+    """`net_arch`, `activation_fn`, `features_extractor_class` and `features_extractor_kwargs`."""
+
+    def __post_init__(self) -> None:
+        check_gamma(self.gamma)
+        self.check_counts("batch_size", "buffer_size")
+        if self.learning_rate is not None and not any(Schedule("learning_rate", self.learning_rate).values):
+            raise ValueError("learning_rate must be above 0.")
+
+    def check_counts(self, *names: str, least: int = 1) -> None:
+        """Turn each named setting, unless it is None, into an int."""
+        for name in names:
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, check_count(name, getattr(self, name), least))
+
+    def check_choice(self, name: str, *choices: object) -> None:
+        if getattr(self, name) not in choices:
+            listed = ", ".join(map(repr, choices))
+            raise ValueError(f"{name} must be one of {listed}, not {getattr(self, name)!r}.")
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any]) -> Self:
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in settings.keys() - known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"The settings are: {', '.join(known)}."
+            raise TypeError(f"Unknown setting {name!r}. {hint}")
+        return cls(**settings)

@@ -1,0 +1,60 @@
+"""Adam on explicit gradients."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+
+class Adam:
+    """Torch's fused Adam, less the per-step bookkeeping and slow first import of `torch.optim.Adam`."""
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        betas: tuple[float, float] = (0.9, 0.999),
+        weight_decay: float = 0.0,
+    ) -> None:
+        self.parameters = list(parameters)
+        self._betas, self._weight_decay = betas, weight_decay
+        self._state = {
+            "means": [torch.zeros_like(p) for p in self.parameters],
+            "squares": [torch.zeros_like(p) for p in self.parameters],
+            "steps": [torch.zeros((), device=p.device) for p in self.parameters],
+        }
+
+    def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
+        return torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, materialize_grads=True)
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor], learning_rate: float) -> None:
+        adam(
+            self.parameters,
+            [gradient.contiguous() for gradient in gradients],  # the fused kernel ignores strides
+            self._state["means"],
+            self._state["squares"],
+            [],
+            self._state["steps"],
+            fused=True,
+            decoupled_weight_decay=True,
+            amsgrad=False,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
+            lr=learning_rate,
+            weight_decay=self._weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def descend(self, loss: Tensor, learning_rate: float) -> None:
+        self.step(self.gradients(loss), learning_rate)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, tensors in self._state.items():
+            for tensor, saved in zip(tensors, state[name], strict=True):
+                tensor.copy_(saved)

@@ -1,0 +1,111 @@
+"""Observations and actions, to and from the units that networks work in."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
+from torch import Tensor, nn
+
+from dualrl_plugins.spaces import is_finite
+
+FITTING_ROWS = 100_000  # enough for a mean and a spread, however large the data
+
+
+def moments(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Each column's mean and standard deviation. A constant column gets a deviation of 1."""
+    values = values[:: len(values) // FITTING_ROWS + 1].double()
+    mean, spread = values.mean(0), values.std(0, correction=0)
+    return mean, torch.where(spread > 1e-7 * mean.abs(), spread, 1.0)
+
+
+class Scaler(nn.Module):
+    """Maps a batch of raw observations to float32 inputs of order 1, which lie in `self.space`."""
+
+    space: spaces.Space
+
+    def fit(self, observations: Any) -> None:
+        """Learn the scaling from data."""
+
+
+class Standardise(Scaler):
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        size = spaces.flatdim(space)
+        self.space = spaces.Box(-np.inf, np.inf, (size,))
+        # A large offset must come off before float64 observations are rounded to float32.
+        dtype = torch.float64 if space.dtype == np.float64 else torch.float32
+        self.register_buffer("mean", torch.zeros(size, dtype=dtype))
+        self.register_buffer("spread", torch.ones(size, dtype=dtype))
+
+    def fit(self, observations: Tensor) -> None:
+        mean, spread = moments(observations.reshape(len(observations), -1))
+        self.mean.copy_(mean)
+        self.spread.copy_(spread)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        if observations.dim() != 2:
+            observations = observations.reshape(observations.shape[0], -1)
+        buffers: Any = self._buffers  # attribute access would double the cost
+        return ((observations - buffers["mean"]) / buffers["spread"]).float()
+
+
+class OneHot(Scaler):
+    part: Tensor
+    value: Tensor
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        parts: Any = space if isinstance(space, spaces.Tuple | spaces.MultiDiscrete) else [space]
+        columns = [(index, part.start + k) for index, part in enumerate(parts) for k in range(part.n)]
+        self.space = spaces.Box(0, 1, (len(columns),))
+        for name, column in zip(("part", "value"), torch.tensor(columns).T, strict=True):
+            self.register_buffer(name, column, persistent=False)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return (observations.reshape(observations.shape[0], -1)[:, self.part] == self.value).float()
+
+
+class Pixels(Scaler):
+    """Bytes to [0, 1], channels first."""
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        self._axes = (0, 1, 2, 3) if is_image_space_channels_first(space) else (0, 3, 1, 2)
+        self.space = spaces.Box(0, 1, tuple(space.shape[axis - 1] for axis in self._axes[1:]))
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return observations.permute(self._axes) / 255.0
+
+
+class ByKey(Scaler):
+    def __init__(self, space: spaces.Dict) -> None:
+        super().__init__()
+        self._keys = list(space)
+        scalers = [make_scaler(part, keep_images=True) for part in space.values()]
+        self.scalers = nn.ModuleList(scalers)
+        self.space = spaces.Dict([(key, one.space) for key, one in zip(self._keys, scalers, strict=True)])
+
+    def fit(self, observations: dict[str, Tensor]) -> None:
+        scaler: Any
+        for key, scaler in zip(self._keys, self.scalers, strict=True):
+            scaler.fit(observations[key])
+
+    def forward(self, observations: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: scaler(observations[key]) for key, scaler in zip(self._keys, self.scalers, strict=True)}
+
+
+def make_scaler(space: spaces.Space, *, keep_images: bool = False) -> Scaler:
+    if isinstance(space, spaces.Dict):
+        return ByKey(space)
+    if is_finite(space):
+        return OneHot(space)
+    if isinstance(space, spaces.Box) and keep_images and is_image_space(space):
+        return Pixels(space)
+    if isinstance(space, spaces.Box | spaces.MultiBinary):
+        return Standardise(space)
+    raise ValueError(f"Networks cannot read the observation space {space}. Flatten it, or make it a Dict.")
