@@ -1,0 +1,8 @@
+"""Models of the env, and the plugin that registers the built-in ones."""
+
+from dualrl_plugins.hookspecs import Factories, hookimpl
+
+
+@hookimpl
+def dualrl_models() -> Factories:
+    return {}

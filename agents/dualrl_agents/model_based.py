@@ -1,0 +1,256 @@
+"""Agents that learn a model of the env and plan in it: CDPO and PSRL."""
+
+import copy
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from stable_baselines3.common.type_aliases import GymEnv
+
+from dualrl_agents.base import Agent
+from dualrl_agents.options import Options
+from dualrl_agents.regret import Regret
+from dualrl_plugins import registry
+from dualrl_plugins.models.base import Context, Model, Part
+from dualrl_plugins.policies import TabularPolicy, as_batch
+from dualrl_plugins.replay import Transitions
+from dualrl_plugins.schedules import Schedule
+from dualrl_plugins.solvers.planner import Planner
+
+P = TypeVar("P", bound=Part)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelBasedOptions(Options):
+    model: str | Model = "auto"
+    """A registered name or an instance. "auto" is `dirichlet` for tables, else `ensemble`."""
+    solver: str | Planner = "auto"
+    """A registered name or an instance. "auto" is `policy_iteration` for tables, else `dyna`."""
+    replan_every: int | None = None
+    """Timesteps between replannings. None leaves it to the solver and the model."""
+    learning_starts: int | None = None
+    """How many transitions to have, a dataset's included, before planning. None leaves it to the solver."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("replan_every")
+        self.check_counts("learning_starts", least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CDPOOptions(ModelBasedOptions):
+    eta: float | Callable[[float], float] = 0.2
+    """The bound on the mean total variation between π and q, or a function of the progress remaining."""
+    reference: str = "optimistic"
+    """The model of the referential update. "least_squares" is the paper's, and is always used offline."""
+    n_models: int | None = None
+    """How many models the conservative update averages over. None leaves it to the model."""
+    referential: bool = True
+    """False skips the referential update, so that q is the previous π."""
+    conservative: bool = True
+    """False skips the conservative update, so that π is q."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Schedule("eta", self.eta)
+        self.check_counts("n_models")
+        self.check_choice("reference", "optimistic", "least_squares")
+        self.check_choice("referential", True, False)
+        self.check_choice("conservative", True, False)
+        if not (self.referential or (self.conservative and any(Schedule("eta", self.eta).values))):
+            raise ValueError("With referential=False, learning needs conservative=True and eta above 0.")
+
+
+class ModelBasedAgent(Agent):
+    """Feeds `model`, and now and then has `planner` improve the policy. A subclass writes `_plan`."""
+
+    options_class = ModelBasedOptions
+    _regret_of: Regret | None = None
+
+    def _plan(self) -> None:
+        """Ask the planner for updates against dynamics from the model, which has just been fitted."""
+        raise NotImplementedError
+
+    def _setup_model(self) -> None:
+        self.context = Context(
+            policy=self.policy,
+            replay=self.replay,
+            gamma=self.gamma,
+            batch_size=self.batch_size,
+            rng=self.rng,
+            generator=self.generator,
+            online=self.online,
+        )
+        rate = self.options.learning_rate
+        self._rate = None if rate is None else Schedule("learning_rate", rate)
+        self._update_context()
+        self.model = self._part("model", Model, "dirichlet", "ensemble")  # type: ignore[type-abstract]
+        self.planner = self._part("solver", Planner, "policy_iteration", "dyna")  # type: ignore[type-abstract]
+        self._n_observed, self._until_replan, self._regret = 0, 0, 0.0
+        self._observe_dataset()
+
+    def _part(self, kind: str, interface: type[P], for_tables: str, for_networks: str) -> P:
+        tabular = isinstance(self.policy, TabularPolicy)
+        choice, default = getattr(self.options, kind), for_tables if tabular else for_networks
+        part = registry.resolve(kind, default if choice == "auto" else choice, interface)
+        if part.tabular != tabular:
+            raise ValueError(
+                f"The {kind} {type(part).__name__} is for {'tables' if part.tabular else 'networks'}, so it "
+                f"cannot serve {type(self.policy).__name__}. Change the policy, or pass {kind}={default!r}."
+            )
+        part = copy.deepcopy(part)  # the user's instance may go to other agents too
+        part.context = self.context
+        part.setup()
+        return part
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self._regret_of = Regret.of(self.env, self.gamma)
+
+    # Data
+
+    def _observe_dataset(self) -> None:
+        if self.dataset is None:
+            return
+        if self.dataset.rewards is None or self.dataset.next_observations is None:
+            raise ValueError(f"{type(self).__name__} needs a dataset with rewards and next observations.")
+        self.model.observe(Transitions.of(self.dataset))
+        self._n_observed += len(self.dataset)
+        self._until_replan = 0
+        if (starts := self.dataset.start_observations()) is not None:
+            self.model.observe_starts(starts)
+
+    def _observe(self, transitions: Transitions) -> None:
+        super()._observe(transitions)
+        self.model.observe(transitions)
+        self._n_observed += self.n_envs
+        if self._regret_of is not None:
+            self._regret += self._regret_of(transitions)
+
+    def _observe_starts(self, observations: Any) -> None:
+        self.model.observe_starts(observations)
+
+    # Learning
+
+    def _warming_up(self) -> bool:
+        wanted = self.options.learning_starts
+        return self.online and self._n_observed < max(self.planner.warmup if wanted is None else wanted, 1)
+
+    def _explore(self, observations: Any) -> np.ndarray:
+        if not self._n_updates and self._warming_up():
+            space = copy.deepcopy(self.action_space)
+            space.seed(int(self.rng.integers(2**62)))
+            return np.array([space.sample() for _ in range(self.n_envs)])
+        if self._until_replan <= 0 or not self.context.online:  # it starts from a dataset
+            self._replan()
+        return self.planner.act(observations, self.rng)
+
+    def _train(self) -> bool:
+        online = self.online
+        self._until_replan -= self.n_envs if online else 1
+        early = self.model.stale and self.options.replan_every is None
+        if self._until_replan > 0 and not early and online == self.context.online:
+            return False
+        if self._n_updates or not self._warming_up():
+            self._replan()
+        return self._settled()
+
+    def _settled(self) -> bool:
+        """Whether planning again on the same data would gain nothing."""
+        return self.planner.tabular
+
+    def _replan(self) -> None:
+        self._update_context()
+        self.model.stale = False
+        self.model.fit()
+        self._plan()
+        self._n_updates += 1
+        self._until_replan = self.options.replan_every or self.planner.replan_every
+
+    def _update_context(self) -> None:
+        context = self.context
+        context.online = self.online
+        context.observations = self._last_obs if self.online else None
+        context.learning_rate = None if self._rate is None else self._rate(self._current_progress_remaining)
+
+    # Using the result
+
+    def predict(
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+    ) -> tuple[Any, Any]:
+        batch, single = as_batch(observation, self.observation_space)
+        actions = self.planner.act(batch, None if deterministic else self.policy.rng)
+        return actions[0] if single else actions, state
+
+    def _values(self, observations: Any) -> np.ndarray:
+        return self.planner.values(observations)
+
+    @property
+    def regret(self) -> float | None:
+        """The expected reward lost over all env steps so far. None unless the env has an exact model."""
+        return None if self._regret_of is None and not self._regret else self._regret
+
+    def _metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {"train/n_updates": self._n_updates}
+        if self._n_updates:
+            metrics |= self.model.metrics() | self.planner.metrics()
+        if self.online and self._regret_of is not None:
+            metrics["rollout/regret"] = self._regret
+        return metrics
+
+    # Saving
+
+    def _dataset_checksum(self) -> int | None:
+        data: Any = self.dataset
+        return None if data is None else zlib.crc32(data.actions.tobytes() + data.rewards.tobytes())
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "planner": self.planner.state_dict(),
+            "counters": [self._n_observed, self._until_replan, self._regret],
+            "planned_online": self.context.online,
+            "dataset": self._dataset_checksum(),
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        self.planner.load_state_dict(state["planner"])
+        self._n_observed, self._until_replan, self._regret = state["counters"]
+        self.context.online, self.model.stale = state["planned_online"], False
+        if state["dataset"] != self._dataset_checksum():  # the saved posterior has not seen it
+            self._observe_dataset()
+
+
+class CDPO(ModelBasedAgent):
+    """Conservative Dual Policy Optimization (Zhang, 2022).
+
+    q = argmax V under a steady reference model, then π = argmax of the mean V over sampled models,
+    subject to E_{s~ν_q}[TV(π, q)] ≤ η. The settings are the fields of `CDPOOptions`.
+    """
+
+    options_class = CDPOOptions
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._eta = Schedule("eta", self.options.eta)
+
+    def _plan(self) -> None:
+        options, eta = self.options, self._eta(self._current_progress_remaining)
+        reference = self.model.reference(optimistic=options.reference == "optimistic" and self.online)
+        if options.referential:
+            self.planner.referential_update(reference)
+        if options.conservative and eta > 0:
+            self.planner.conservative_update(self.model.sample(options.n_models, self.rng), reference, eta)
+
+    def _settled(self) -> bool:
+        return super()._settled() and self.options.referential
+
+
+class PSRL(ModelBasedAgent):
+    """Posterior sampling: the policy is the best one for a single draw from the posterior."""
+
+    def _plan(self) -> None:
+        self.planner.referential_update(self.model.sample(1, self.rng))

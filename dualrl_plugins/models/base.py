@@ -1,0 +1,83 @@
+"""The interface of a learned model of the env, and what it shares with a planner."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+    from dualrl_plugins.replay import Replay, Transitions
+
+
+@dataclass(kw_only=True)
+class Context:
+    """What a model-based agent lends its parts. It keeps the last three fields up to date."""
+
+    policy: Any
+    """The policy to improve in place. It has `observation_space` and `action_space`."""
+    replay: "Replay"
+    """The dataset and the latest collected transitions, as tensors."""
+    gamma: float
+    batch_size: int
+    rng: np.random.Generator
+    generator: "torch.Generator"
+    """The agent seeds and saves both generators. Draw from no others."""
+    online: bool
+    """Whether more data will come. Without it, exploring gains nothing."""
+    learning_rate: float | None = None
+    """The scheduled rate for networks. None leaves it to each part."""
+    observations: Any = None
+    """Where the envs stand now, as a NumPy batch. None offline."""
+
+
+class Part:
+    """A model or a planner. It is saved by name if it keeps each constructor argument as an attribute."""
+
+    tabular: ClassVar[bool] = False
+    """True for a part that works with `TabularPolicy`, False for one that works with networks."""
+    context: Context
+
+    def setup(self) -> None:
+        """Build tables or networks, or raise `ValueError` for spaces that do not suit. `context` is set."""
+
+    def metrics(self) -> dict[str, float]:
+        """What to log now, under keys such as `train/tv`."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to go on: a tree of dicts, lists, scalars, arrays and tensors."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`, called after `setup`."""
+
+
+class Model(Part, ABC):
+    """A belief about the env's dynamics and rewards.
+
+    It hands out *dynamics*, which the agent passes to a planner unread. A tabular model's are a
+    `TabularMDP`, a list of them, or an `MDPBatch`. Any other model's are a simulator of tensors.
+    """
+
+    stale = False
+    """Set in `observe` to ask for replanning before the planner's period ends. The agent clears it."""
+
+    def observe(self, transitions: "Transitions") -> None:
+        """Take in NumPy rows: a whole dataset, or one step of each env. `context.replay` has them too."""
+
+    def observe_starts(self, observations: Any) -> None:
+        """Take in the first observations of episodes."""
+
+    def fit(self) -> None:
+        """Catch up with the data. Called at the start of each replanning."""
+
+    @abstractmethod
+    def reference(self, optimistic: bool) -> Any:
+        """Steady dynamics: the least-squares fit, or one that is a little hopeful where data is scarce."""
+
+    @abstractmethod
+    def sample(self, count: int | None, rng: np.random.Generator) -> Any:
+        """The dynamics of `count` draws from the posterior. None leaves the number to the model."""
