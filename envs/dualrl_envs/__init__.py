@@ -15,6 +15,7 @@ _TABULAR = {
 def dualrl_envs() -> None:
     for env_id, (path, limit) in _TABULAR.items():
         _register(env_id, path, limit, vector_entry_point=f"{__name__}.{path}Vector")
+    _register("dualrl/InvertedPendulumSwingUp-v0", "swing_up:InvertedPendulumSwingUp", 200)
 
 
 def _register(env_id: str, path: str, limit: int, vector_entry_point: str | None = None) -> None:

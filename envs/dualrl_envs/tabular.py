@@ -9,6 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium.spaces import Discrete
 
+from dualrl_envs.canvas import check_render_mode
 from dualrl_plugins.data.outcomes import Outcomes
 
 if TYPE_CHECKING:
@@ -26,11 +27,9 @@ class TabularEnv(gymnasium.Env):
     def __init__(
         self, outcomes: Outcomes, initial: np.ndarray, n_actions: int, render_mode: str | None
     ) -> None:
-        if render_mode not in (None, "rgb_array"):
-            raise ValueError(f"render_mode must be None or 'rgb_array', not {render_mode!r}.")
         self.outcomes, self.initial, self.n_actions = outcomes, initial, n_actions
         self.observation_space, self.action_space = Discrete(len(initial)), Discrete(n_actions)
-        self.render_mode = render_mode
+        self.render_mode = check_render_mode(render_mode)
         self.state: Any = None
         self._start_states = np.flatnonzero(initial)
         self._start_thresholds = np.cumsum(initial[self._start_states])[:-1]
