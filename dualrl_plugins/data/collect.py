@@ -9,12 +9,13 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from dualrl_plugins.checks import check_count
-from dualrl_plugins.data.conform import as_box, env_spaces
-from dualrl_plugins.data.episodes import close
-from dualrl_plugins.data.fields import Field, Fields, map_field, take
+from dualrl_plugins.data.collect_many import run_many
+from dualrl_plugins.data.conform import env_spaces
+from dualrl_plugins.data.fields import Field, Fields, count_rows, take
 from dualrl_plugins.data.outcomes import Outcomes
+from dualrl_plugins.data.rows import allocate, as_rows
 
-MOST_STARTS = 10_000
+N_STARTS = 10_000
 
 
 def sample_uniformly(env: Any, n_steps: int, seed: int | None) -> Fields:
@@ -30,25 +31,10 @@ def sample_uniformly(env: Any, n_steps: int, seed: int | None) -> Fields:
         "rewards": rewards,
         "next_observations": next_states,
         "terminations": terminations,
-        "initial_observations": rng.choice(mdp.n_states, MOST_STARTS, p=mdp.initial),
+        "initial_observations": rng.choice(mdp.n_states, N_STARTS, p=mdp.initial),
         "observation_space": spaces.Discrete(mdp.n_states),
         "action_space": spaces.Discrete(mdp.n_actions),
     }
-
-
-class DictRows(dict):
-    """A dict of arrays that takes a whole observation as `rows[index] = observation`."""
-
-    def __setitem__(self, index: Any, observation: Any) -> None:
-        for key, part in self.items():
-            part[index] = observation[key]
-
-
-def allocate(space: spaces.Space, *shape: int) -> Field:
-    if isinstance(space, spaces.Dict):
-        return DictRows({key: allocate(part, *shape) for key, part in space.items()})
-    low, _, dtype = as_box(space)
-    return np.zeros((*shape, *low.shape), dtype)
 
 
 def roll_out(
@@ -60,17 +46,35 @@ def roll_out(
     if not (policy is None or hasattr(policy, "predict") or callable(policy)):
         raise ValueError(f"policy must be None, a model with `predict`, or a function, not {policy!r}.")
     with tqdm(total=n_steps, unit="step", disable=not progress_bar) as bar:
-        run = _run_one if isinstance(env, gymnasium.Env) else _run_many
-        fields = run(env, policy, n_steps, seed, deterministic, bar.update)
+        if isinstance(env, gymnasium.Env):
+            fields = _run_one(env, policy, n_steps, seed, deterministic, bar.update)
+        else:
+            fields = run_many(env, _batch_policy(env, policy, seed, deterministic), n_steps, seed, bar.update)
     fields["observation_space"], fields["action_space"] = env_spaces(env)
     return fields
 
 
-def _random_actions(space: spaces.Space, count: int, seed: int | None) -> Field:
+def _random_actions(space: spaces.Space, count: int, seed: int | None) -> Callable[..., Field]:
+    """A function that draws `count` actions at once."""
     batched = batch_space(space, count)
     batched.seed(None if seed is None else seed + 1)  # with the env's own seed, actions would mirror its luck
-    actions = batched.sample()
-    return np.column_stack(actions) if isinstance(actions, tuple) else actions
+    return lambda *_: as_rows(batched.sample())
+
+
+def _batch_policy(env: Any, policy: Any, seed: int | None, deterministic: bool) -> Callable[[Field], Field]:
+    action_space = env_spaces(env)[1]
+    if policy is None:
+        return _random_actions(action_space, env.num_envs, seed)
+    if hasattr(policy, "predict"):
+        return lambda observations: policy.predict(observations, deterministic=deterministic)[0]
+
+    def one_by_one(observations: Field) -> Field:
+        actions = allocate(action_space, env.num_envs)
+        for index, observation in enumerate(_each(observations, env_spaces(env)[0])):
+            actions[index] = policy(observation)
+        return actions
+
+    return one_by_one
 
 
 def _run_one(
@@ -93,10 +97,12 @@ def _run_one(
             yield action
 
     if policy is None:
-        actions = _random_actions(env.action_space, n_steps, seed)
+        actions = _random_actions(env.action_space, n_steps, seed)()
     for first in range(0, n_steps, 1000):
         rows = range(first, min(first + 1000, n_steps))
-        chosen = decide(rows) if policy is not None else _each(take(actions, rows), len(rows))
+        chosen = (
+            decide(rows) if policy is not None else _each(take(actions, np.array(rows)), env.action_space)
+        )
         for row, action in zip(rows, chosen, strict=True):
             observation, rewards[row], terminated, truncated, info = step(action)
             arrivals[row] = observation
@@ -122,11 +128,13 @@ def _run_one(
     }
 
 
-def _each(field: Field, count: int) -> Any:
-    """The rows of `field`, one by one."""
-    if isinstance(field, dict):
-        return [take(field, row) for row in range(count)]
-    return field.tolist() if field.ndim == 1 and field.dtype.kind == "i" else field
+def _each(field: Field, space: spaces.Space) -> Any:
+    """The rows of `field`, each as an element of `space`."""
+    if isinstance(space, spaces.Dict):
+        return [take(field, row) for row in range(count_rows(field))]
+    if isinstance(space, spaces.Tuple):
+        return map(tuple, field.tolist())
+    return field.tolist() if isinstance(space, spaces.Discrete) else field
 
 
 def _cost_rows(costs: dict[Any, np.ndarray], *shape: int) -> np.ndarray | None:
@@ -137,7 +145,3 @@ def _cost_rows(costs: dict[Any, np.ndarray], *shape: int) -> np.ndarray | None:
     for index, cost in costs.items():
         rows[index] = cost
     return rows
-
-
-def _run_many(*arguments: Any) -> Fields:
-    raise NotImplementedError(close, map_field)

@@ -44,6 +44,8 @@ def conform(name: str, field: Field, space: spaces.Space) -> Field:
     if shape != low.shape:
         if dtype == np.uint8 and len(shape) == 3 and (shape[2], *shape[:2]) == low.shape:
             field = field.transpose(0, 3, 1, 2)  # Stable-Baselines3 moves an image's channels first
+        elif dtype == np.uint8 and len(shape) == 3 and (*shape[1:], shape[0]) == low.shape:
+            field = field.transpose(0, 2, 3, 1)
         elif {shape, low.shape} == {(), (1,)}:
             field = field.reshape(len(field), *low.shape)
         else:
@@ -112,13 +114,23 @@ def env_spaces(env: Any) -> tuple[spaces.Space, spaces.Space]:
 
 def time_limit(env: Any) -> int | None:
     """The most steps in an episode of a Gymnasium env or vector env, or a Stable-Baselines3 VecEnv."""
-    name = "_max_episode_steps"  # a TimeLimit wrapper around an unregistered env shows in no spec
+    # A TimeLimit wrapper around an unregistered env shows in no spec.
+    return _attribute(env, "_max_episode_steps") or _attribute(env, "max_episode_steps")
+
+
+def registered_time_limit(env: Any) -> int | None:
+    """The limit that the env's id comes with, even where this instance has had it lifted."""
+    spec = _attribute(env, "spec")
+    registered = gymnasium.registry.get(spec.id) if spec else None
+    return registered.max_episode_steps if registered else None
+
+
+def _attribute(env: Any, name: str) -> Any:
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        base = env.unwrapped
+        if not hasattr(base, "get_attr"):
+            return getattr(base, name, None)
+        return base.get_attr(name)[0] if base.call("has_wrapper_attr", name)[0] else None  # type: ignore[attr-defined]
     if isinstance(env, gymnasium.Env):
         return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        base: Any = env.unwrapped
-        if hasattr(base, "max_episode_steps"):
-            return base.max_episode_steps
-        spec = base.get_attr("spec")[0]
-        return spec and spec.max_episode_steps
     return env.get_attr(name)[0] if env.has_attr(name) else None

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from gymnasium.spaces import Space
 
 from dualrl_plugins.checks import check_number
 from dualrl_plugins.data import collect, episodes, formats
-from dualrl_plugins.data.conform import as_env, choose_space, env_spaces, time_limit
-from dualrl_plugins.data.episodes import Doubt
+from dualrl_plugins.data.conform import as_env, choose_space, env_spaces
 from dualrl_plugins.data.fields import Field, Fields, join, take
+from dualrl_plugins.data.formats.columns import ColumnMap
+from dualrl_plugins.data.replay import read_replay_buffer
 from dualrl_plugins.data.validation import OBSERVED, PER_ROW, validate
 
 AMBIGUOUS = (
@@ -102,14 +104,43 @@ class Dataset:
         return cls._of(collect.sample_uniformly(as_env(env), n_steps, seed))
 
     @classmethod
-    def load(cls, path_or_minari_id: str | os.PathLike[str], env: Any = None, **options: Any) -> "Dataset":
-        """Read a file or a Minari dataset. `env` gives the spaces, and tells time-outs from terminations."""
-        dataset = cls._of(formats.read(path_or_minari_id, **options))
-        return dataset if env is None else dataset.for_env(env)
+    def load(
+        cls, path_or_minari_id: str | os.PathLike[str], env: Any = None, columns: ColumnMap | None = None
+    ) -> "Dataset":
+        """Read an npz, HDF5, CSV or Parquet file, or a Minari dataset by its id or folder.
+
+        `env` gives the spaces, and tells time-outs from terminations. `columns` is as in `from_frame`.
+        """
+        return cls._read(formats.read(path_or_minari_id, columns), env)
+
+    @classmethod
+    def from_frame(cls, frame: Any, env: Any = None, columns: ColumnMap | None = None) -> "Dataset":
+        """Read a data frame or a dict of columns, with one row per step.
+
+        `columns` names those without a conventional name: `{"observations": ["x", "v"], "episodes": "run"}`.
+        """
+        return cls._read(formats.read_frame(frame, columns), env)
+
+    @classmethod
+    def from_replay_buffer(cls, buffer: Any, env: Any = None) -> "Dataset":
+        """Copy a Stable-Baselines3 replay buffer, oldest step first, with actions in the env's units."""
+        return cls._read(read_replay_buffer(buffer), env)
+
+    @classmethod
+    def _read(cls, fields: Fields, env: Any) -> "Dataset":
+        # One dict passes through every stage, so that an array is freed as soon as it is replaced.
+        if env is not None:
+            validate(fields)
+            _fit_to_env(fields, env, None, None)
+        return cls._of(fields)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write every field to an npz file. An old file is replaced only by a complete new one."""
         formats.write(path, self._fields)
+
+    def save_minari(self, dataset_id: str) -> Path:
+        """Write a new local Minari dataset, such as `cartpole/expert-v0`, and return its folder."""
+        return formats.minari.write(dataset_id, self.for_env())
 
     def __len__(self) -> int:
         return len(self._flags[0])
@@ -131,10 +162,7 @@ class Dataset:
     @property
     def ambiguous(self) -> bool:
         """Whether an env is still needed to tell time-outs from terminations."""
-        doubt = self._fields.get("doubt")
-        if doubt is None:
-            return False
-        return self.next_observations is None or (doubt == Doubt.MIXED_IN and bool(self._flags[0].any()))
+        return episodes.is_ambiguous(self._fields)
 
     def for_env(
         self, env: Any = None, observation_space: Space | None = None, action_space: Space | None = None
@@ -143,19 +171,8 @@ class Dataset:
 
         Each space is the first of: the argument, the env's, the dataset's own, one inferred from the data.
         """
-        fields, env = dict(self._fields), as_env(env)
-        if env is None and self.ambiguous:
-            raise ValueError(AMBIGUOUS)
-        doubt = fields.pop("doubt", None)
-        if env is not None:
-            from_env = env_spaces(env)
-            observation_space = from_env[0] if observation_space is None else observation_space
-            action_space = from_env[1] if action_space is None else action_space
-            if doubt and (self.ambiguous or self.n_episodes):
-                episodes.settle_time_outs(fields, self.episode_ends, time_limit(env), doubt)
-        observed = [fields[name] for name in OBSERVED if name in fields]
-        fields["observation_space"] = choose_space(observation_space, self.observation_space, observed, False)
-        fields["action_space"] = choose_space(action_space, self.action_space, [self.actions], True)
+        fields = dict(self._fields)
+        _fit_to_env(fields, env, observation_space, action_space)
         return self._of(fields)
 
     @cached_property
@@ -245,3 +262,26 @@ class Dataset:
         if self.ambiguous:
             raise ValueError(AMBIGUOUS)
         return self._flags
+
+
+def _fit_to_env(
+    fields: Fields, env: Any, observation_space: Space | None, action_space: Space | None
+) -> None:
+    if env is not None:
+        env = as_env(env)
+        episodes.settle_time_outs(fields, env)
+        from_env = env_spaces(env)
+        observation_space = from_env[0] if observation_space is None else observation_space
+        action_space = from_env[1] if action_space is None else action_space
+    elif episodes.is_ambiguous(fields):
+        raise ValueError(AMBIGUOUS)
+    fields.pop("doubt", None)
+    observed = [fields[name] for name in OBSERVED if name in fields]
+    fields.update(
+        observation_space=choose_space(
+            observation_space, fields.get("observation_space"), observed, bounded=False
+        ),
+        action_space=choose_space(
+            action_space, fields.get("action_space"), [fields["actions"]], bounded=True
+        ),
+    )

@@ -1,10 +1,12 @@
 """Where episodes begin and end, and how."""
 
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
-from dualrl_plugins.data.fields import Fields, count_rows, leaves, rows_where, take
+from dualrl_plugins.data.conform import registered_time_limit, time_limit
+from dualrl_plugins.data.fields import Fields, count_rows, leaves, map_field, rows_where, take
 
 LEAST_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
 
@@ -74,41 +76,68 @@ def imply_next_observations(fields: Fields) -> int:
     usable[-1] = terminations[-1]
     if not usable.any():
         raise ValueError("No row has a known next observation. Give next observations, or longer episodes.")
-    following = np.flatnonzero(usable)
-    following += ~terminations[usable]
-    next_observations, cut_short = take(fields["observations"], following), ~usable[following]
-    if not usable.all():
+    dropped = np.flatnonzero(~usable)
+    finals = dropped[(dropped > 0) & usable[dropped - 1] & ~terminations[dropped - 1]]
+    cut_short = finals - 1 - np.searchsorted(dropped, finals)  # the rows before them, once those are gone
+    final_observations = take(fields["observations"], finals)
+    if len(dropped):
         if "rewards" in fields:
-            dropped_rewards = fields["rewards"][following] * cut_short
-        for name in ("observations", "actions", "rewards", "terminations", "truncations", "costs"):
-            if name in fields:
-                fields[name] = take(fields[name], usable)
-        fields["truncations"] |= cut_short
-        if "rewards" in fields:
-            fields["dropped_rewards"] = dropped_rewards
-    fields["next_observations"] = next_observations
-    return len(usable) - len(following)
+            fields["dropped_rewards"] = np.zeros(len(usable) - len(dropped), fields["rewards"].dtype)
+            fields["dropped_rewards"][cut_short] = fields["rewards"][finals]
+        for name in fields.keys() & {
+            "observations",
+            "actions",
+            "rewards",
+            "terminations",
+            "truncations",
+            "costs",
+        }:
+            fields[name] = map_field(lambda array: array.compress(usable, axis=0), fields[name])
+        fields["truncations"][cut_short] = True
+    terminal = np.flatnonzero(fields["terminations"])
+
+    def shifted(observations: np.ndarray, final: np.ndarray) -> np.ndarray:
+        following = np.roll(observations, -1, axis=0)
+        following[terminal], following[cut_short] = observations[terminal], final
+        return following
+
+    fields["next_observations"] = map_field(shifted, fields["observations"], final_observations)
+    return len(dropped)
 
 
-def settle_time_outs(fields: Fields, ends: np.ndarray, limit: int | None, doubt: Doubt) -> None:
-    """Flag as truncated, and not as terminated, each step at which an episode reached the time limit."""
-    if limit is None:
+def is_ambiguous(fields: Fields) -> bool:
+    """Whether the doubt about time-outs matters. With next observations, unmarked ones do no harm."""
+    if "doubt" not in fields:
+        return False
+    mixed_in = fields["doubt"] == Doubt.MIXED_IN and bool(fields["terminations"].any())
+    return mixed_in or "next_observations" not in fields
+
+
+def settle_time_outs(fields: Fields, env: Any) -> None:
+    """Where in doubt, flag as truncated and not as terminated each step that reached the env's time limit."""
+    if "doubt" not in fields:
         return
+    enforced = time_limit(env)
+    if (limit := enforced or registered_time_limit(env)) is None:
+        return
+    ends, must_fit = find_ends(fields), fields["doubt"] == Doubt.MIXED_IN and is_ambiguous(fields)
     if not len(ends):
-        raise ValueError(
-            "This data marks time-outs and terminations alike, and its rows are not episodes in order, so no "
-            "time limit can tell them apart. If only terminations are marked, name the field 'terminations'."
-        )
+        if must_fit:
+            raise ValueError(
+                "This data marks time-outs and terminations alike, and its rows are not episodes in order, "
+                "so no time limit tells them apart. If only terminations are marked, name the field so."
+            )
+        return
     starts = first_rows(ends)
     lengths = ends + 1 - starts
     if lengths.max() > limit:
-        if doubt == Doubt.MIXED_IN:
+        if must_fit and enforced:
             raise ValueError(
                 f"The episode from row {starts[lengths.argmax()]} has {lengths.max()} steps, but the env's "
                 f"time limit is {limit}. Pass the env that made the data, with the same max_episode_steps."
             )
-        if "next_observations" in fields:
-            return  # these show that the episode went on, so the data was made with another limit
+        if "next_observations" in fields or not enforced:
+            return  # the episode really went on
     counts = lengths // limit
     time_outs = np.zeros(ends[-1] + 1, bool)
     time_outs[np.repeat(starts, counts) + limit * spans(np.ones_like(counts), counts) - 1] = True

@@ -1,0 +1,136 @@
+"""What a dataset holds, and what looks wrong with it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from dualrl_plugins.data.conform import choose_space
+from dualrl_plugins.data.dataset import AMBIGUOUS, Dataset
+from dualrl_plugins.data.fields import leaves, rows_where
+from dualrl_plugins.spaces import Indexer, is_finite
+
+LARGEST_TABLE = 2**62
+
+
+@dataclass(frozen=True)
+class Summary:
+    facts: dict[str, str]
+    warnings: list[str]
+
+    def __str__(self) -> str:
+        width = max(map(len, self.facts))
+        lines = [f"{name:<{width}}  {fact}" for name, fact in self.facts.items()]
+        return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
+
+
+def summarize(dataset: Dataset) -> Summary:
+    """Size, spaces, episodes, returns, coverage and suspicious signs. Ambiguous data is accepted."""
+    observed = [field for field in (dataset.observations, dataset.next_observations) if field is not None]
+    observation_space = choose_space(None, dataset.observation_space, observed, bounded=False)
+    action_space = choose_space(None, dataset.action_space, [dataset.actions], bounded=True)
+    fields = (*observed, dataset.actions, dataset.rewards, dataset.costs)
+    size = sum(array.nbytes for field in fields if field is not None for _, array in leaves(field))
+    facts = {
+        "Steps": f"{len(dataset):,} ({size / 2**20:,.1f} MiB)",
+        "Observations": f"{observation_space}{' (inferred)' * (dataset.observation_space is None)}",
+        "Actions": f"{action_space}{' (inferred)' * (dataset.action_space is None)}",
+        "Rewards": "none" if dataset.rewards is None else _spread(dataset.rewards),
+    }
+    if dataset.costs is not None:
+        facts["Costs"] = _spread(dataset.costs)
+    facts |= _episode_facts(dataset)
+    coverage, gaps = _coverage(dataset, observation_space, action_space)
+    return Summary(facts | coverage, [*_odd_episodes(dataset), *_odd_values(dataset), *gaps])
+
+
+def _spread(values: np.ndarray) -> str:
+    return f"mean {values.mean(dtype=float):.5g}, from {values.min():.5g} to {values.max():.5g}"
+
+
+def _episode_facts(dataset: Dataset) -> dict[str, str]:
+    facts = {"Episodes": f"{dataset.n_episodes:,}" if dataset.n_episodes else "none: independent rows"}
+    finished: Any = slice(None)
+    if not dataset.ambiguous:
+        facts["Endings"] = (
+            f"{dataset.terminations.sum():,} terminations, {dataset.truncations.sum():,} truncations"
+        )
+        if dataset.n_episodes > 1 and not (dataset.terminations[-1] or dataset.truncations[-1]):
+            finished = slice(-1)
+            facts["Episodes"] += " (the last is unfinished, and left out of lengths and returns)"
+    if dataset.n_episodes:
+        facts["Lengths"] = _spread(dataset.episode_lengths()[finished])
+        if dataset.rewards is not None:
+            facts["Returns"] = _spread(dataset.episode_returns()[finished])
+    return facts
+
+
+def _coverage(
+    dataset: Dataset, observation_space: Any, action_space: Any
+) -> tuple[dict[str, str], list[str]]:
+    if not is_finite(action_space):
+        return {
+            "Coverage": "; ".join(
+                f"{name} {_spread(array)}" for name, array in leaves(dataset.actions, "actions")
+            )
+        }, []
+    actions = _table_rows(dataset.actions, action_space)
+    n_actions, taken = Indexer(action_space).size, len(np.unique(actions))
+    coverage = f"{taken:,} of {n_actions:,} actions"
+    gaps = [f"{n_actions - taken:,} of the actions are never taken."] if taken < n_actions else []
+    if (
+        is_finite(observation_space)
+        and (n_states := Indexer(observation_space).size) * n_actions < LARGEST_TABLE
+    ):
+        pairs = np.unique(_table_rows(dataset.observations, observation_space) * n_actions + actions)
+        states = np.unique(pairs // n_actions)
+        coverage += (
+            f", {len(states):,} of {n_states:,} states, {len(pairs):,} of {n_states * n_actions:,} pairs"
+        )
+        if dataset.next_observations is not None and not dataset.ambiguous:
+            reached = _table_rows(dataset.next_observations, observation_space)[~dataset.terminations]
+            if dead_ends := len(np.setdiff1d(reached, states)):
+                gaps.append(f"{dead_ends:,} states are dead ends: reached, but never acted in.")
+    return {"Coverage": coverage}, gaps
+
+
+def _table_rows(field: np.ndarray, space: spaces.Space) -> np.ndarray:
+    return Indexer(space)(field.ravel() if isinstance(space, spaces.Discrete) else field)
+
+
+def _odd_episodes(dataset: Dataset) -> Iterator[str]:
+    if dataset.dropped_rows:
+        yield f"{dataset.dropped_rows:,} rows were left out, since what followed them is unknown."
+    if dataset.ambiguous:
+        yield AMBIGUOUS
+    elif dataset.next_observations is None:
+        yield "There are no next observations, and no episode marks to imply them."
+    elif dataset.start_observations() is None:
+        yield "There are no start states, so estimating a return needs an env."
+    if dataset.ambiguous or not dataset.n_episodes:
+        return
+    ends, lengths = dataset.episode_ends, dataset.episode_lengths()
+    if breaks := np.count_nonzero(~(dataset.terminations | dataset.truncations)[ends[:-1]]):
+        yield f"At {breaks:,} rows with no flag, the following row does not start from the next observation."
+    at_longest = np.count_nonzero(dataset.terminations[ends] & (lengths == lengths.max()))
+    if lengths.max() > 1 and at_longest >= max(3, 0.05 * len(ends)):
+        yield f"{at_longest:,} episodes terminate at exactly step {lengths.max():,}. Are those time-outs?"
+
+
+def _odd_values(dataset: Dataset) -> Iterator[str]:
+    if len(dataset) < 2:
+        return
+    if dataset.rewards is not None and not dataset.rewards.any():
+        yield "Every reward is 0."
+    for name, array in (*leaves(dataset.observations, "observations"), *leaves(dataset.actions, "actions")):
+        constant = np.flatnonzero(array.min(axis=0) == array.max(axis=0))
+        if len(constant) == array[0].size:
+            yield f"{name} never change."
+        elif len(constant) and array.ndim == 2:
+            yield f"{name} never change in columns {constant[:20].tolist()}."
+    if dataset.next_observations is not None:
+        arrays = zip(leaves(dataset.observations), leaves(dataset.next_observations), strict=True)
+        if not any(rows_where(np.not_equal, now, then).any() for (_, now), (_, then) in arrays):
+            yield "Every next observation equals its observation. Was one array logged twice?"
