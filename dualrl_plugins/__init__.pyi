@@ -1,7 +1,9 @@
 from .data.dataset import Dataset as Dataset
 from .divergences.base import Divergence as Divergence
 from .hookspecs import hookimpl as hookimpl
+from .models.base import Context as Context
 from .models.base import Model as Model
+from .models.batch import MDPBatch as MDPBatch
 from .registry import available as available
 from .registry import get as get
 from .registry import register as register

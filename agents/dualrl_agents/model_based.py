@@ -88,7 +88,7 @@ class ModelBasedAgent(Agent):
         self._update_context()
         self.model = self._part("model", Model, "dirichlet", "ensemble")  # type: ignore[type-abstract]
         self.planner = self._part("solver", Planner, "policy_iteration", "dyna")  # type: ignore[type-abstract]
-        self._n_observed, self._until_replan, self._regret = 0, 0, 0.0
+        self._until_replan, self._regret = 0, 0.0
         self._observe_dataset()
 
     def _part(self, kind: str, interface: type[P], for_tables: str, for_networks: str) -> P:
@@ -117,7 +117,7 @@ class ModelBasedAgent(Agent):
         if self.dataset.rewards is None or self.dataset.next_observations is None:
             raise ValueError(f"{type(self).__name__} needs a dataset with rewards and next observations.")
         self.model.observe(Transitions.of(self.dataset))
-        self._n_observed += len(self.dataset)
+        self.context.n_observed += len(self.dataset)
         self._until_replan = 0
         if (starts := self.dataset.start_observations()) is not None:
             self.model.observe_starts(starts)
@@ -125,7 +125,7 @@ class ModelBasedAgent(Agent):
     def _observe(self, transitions: Transitions) -> None:
         super()._observe(transitions)
         self.model.observe(transitions)
-        self._n_observed += self.n_envs
+        self.context.n_observed += self.n_envs
         if self._regret_of is not None:
             self._regret += self._regret_of(transitions)
 
@@ -136,7 +136,9 @@ class ModelBasedAgent(Agent):
 
     def _warming_up(self) -> bool:
         wanted = self.options.learning_starts
-        return self.online and self._n_observed < max(self.planner.warmup if wanted is None else wanted, 1)
+        return self.online and self.context.n_observed < max(
+            self.planner.warmup if wanted is None else wanted, 1
+        )
 
     def _explore(self, observations: Any) -> np.ndarray:
         if not self._n_updates and self._warming_up():
@@ -210,7 +212,7 @@ class ModelBasedAgent(Agent):
         return {
             "model": self.model.state_dict(),
             "planner": self.planner.state_dict(),
-            "counters": [self._n_observed, self._until_replan, self._regret],
+            "counters": [self.context.n_observed, self._until_replan, self._regret],
             "planned_online": self.context.online,
             "dataset": self._dataset_checksum(),
         }
@@ -218,7 +220,7 @@ class ModelBasedAgent(Agent):
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self.planner.load_state_dict(state["planner"])
-        self._n_observed, self._until_replan, self._regret = state["counters"]
+        self.context.n_observed, self._until_replan, self._regret = state["counters"]
         self.context.online, self.model.stale = state["planned_online"], False
         if state["dataset"] != self._dataset_checksum():  # the saved posterior has not seen it
             self._observe_dataset()

@@ -5,4 +5,6 @@ from dualrl_plugins.hookspecs import Factories, hookimpl
 
 @hookimpl
 def dualrl_models() -> Factories:
-    return {}
+    from dualrl_plugins.models.dirichlet import Dirichlet
+
+    return {"dirichlet": Dirichlet}

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Context:
-    """What a model-based agent lends its parts. It keeps the last three fields up to date."""
+    """What a model-based agent lends its parts. It keeps the last four fields up to date."""
 
     policy: Any
     """The policy to improve in place. It has `observation_space` and `action_space`."""
@@ -31,6 +31,8 @@ class Context:
     """The scheduled rate for networks. None leaves it to each part."""
     observations: Any = None
     """Where the envs stand now, as a NumPy batch. None offline."""
+    n_observed: int = 0
+    """How many transitions the model has been given, a dataset's included."""
 
 
 class Part:

@@ -5,4 +5,8 @@ from dualrl_plugins.hookspecs import Factories, hookimpl
 
 @hookimpl
 def dualrl_solvers() -> Factories:
-    return {}
+    from dualrl_plugins.solvers.policy_iteration import PolicyIteration
+
+    return {
+        "policy_iteration": PolicyIteration,
+    }

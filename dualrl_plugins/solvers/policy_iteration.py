@@ -1,0 +1,105 @@
+"""Both CDPO updates for tables."""
+
+from typing import Any
+
+import numpy as np
+
+from dualrl_plugins.checks import check_count
+from dualrl_plugins.models.batch import TIE, MDPBatch
+from dualrl_plugins.solvers.planner import Planner
+
+STEP_SIZES = (1.0, 0.5, 0.125)
+DATA_PER_PERIOD = 20  # a period may add this fraction (one over it) to the data
+
+
+def best_within_tv(gradient: np.ndarray, anchor: np.ndarray, weights: np.ndarray, eta: float) -> np.ndarray:
+    """The π that maximises Σ gradient·π, subject to Σ_s weights(s)·TV(π(·|s), anchor(·|s)) ≤ η.
+
+    Moving probability from an action to its state's best gains their gap and costs the state's weight.
+    That is a fractional knapsack: take the best gains per cost until η is spent.
+    """
+    n_states, n_actions = gradient.shape
+    best = gradient.argmax(axis=1)
+    gains = (gradient[np.arange(n_states), best][:, None] - gradient).ravel()
+    items = ((gains > TIE * np.abs(gradient).max()) & (anchor.ravel() > 0)).nonzero()[0]
+    prices = weights[items // n_actions]
+    order = (prices / gains[items]).argsort()
+    items, prices = items[order], prices[order]
+    amounts = anchor.take(items)
+    overspent = (prices * amounts).cumsum() - eta
+    moved = np.maximum(amounts - np.maximum(overspent, 0) / np.maximum(prices, 1e-300), 0)
+    policy = anchor.copy()
+    policy.ravel()[items] -= moved
+    policy[np.arange(n_states), best] += np.bincount(items // n_actions, moved, n_states)
+    return policy
+
+
+class PolicyIteration(Planner):
+    """Policy iteration for q, then up to `n_steps` Frank-Wolfe steps for π.
+
+    Each step stays inside the total-variation bound, and is taken only if it raises the mean value.
+    `q`, `visitation` (ν_q) and `start` are those of the latest update.
+    """
+
+    tabular = True
+
+    def __init__(self, n_steps: int = 3) -> None:
+        self.n_steps = check_count("n_steps", n_steps)
+
+    def setup(self) -> None:
+        self._metrics: dict[str, float] = {}
+
+    @property
+    def replan_every(self) -> int:  # type: ignore[override]
+        """Long enough to cross the state space, and longer once a few more steps change little."""
+        return max(self.context.policy.n_states, self.context.n_observed // DATA_PER_PERIOD)
+
+    def referential_update(self, dynamics: Any) -> None:
+        policy = self.context.policy
+        policy.table[:], action_values = MDPBatch.of(dynamics).optimise(policy.table, self.context.gamma)
+        policy.state_values[:] = action_values.max(axis=1)
+        self._metrics = {"train/tv": 0.0, "train/predicted_improvement": 0.0}
+
+    def conservative_update(self, samples: Any, reference: Any, eta: float) -> None:
+        samples, reference, gamma = MDPBatch.of(samples), MDPBatch.of(reference), self.context.gamma
+        self.q = policy = self.context.policy.table.copy()
+        self.start = start = self._start(reference.initial)
+        visits = reference.visits(self.q, gamma, start)[0]
+        self.visitation = visits / visits.sum()
+        values = q_values = samples.evaluate(policy, gamma)
+        for _ in range(self.n_steps):
+            gradient = np.einsum(
+                "ms,msa->sa", samples.visits(policy, gamma, start), samples.action_values(values, gamma)
+            )
+            direction = best_within_tv(gradient, self.q, self.visitation, eta) - policy
+            if np.vdot(gradient, direction) <= TIE * np.abs(gradient).max():
+                break
+            for size in STEP_SIZES:
+                candidate = policy + size * direction
+                candidate_values = samples.evaluate(candidate, gamma, values)
+                if (candidate_values - values).sum(axis=0) @ start > 0:
+                    policy, values = candidate, candidate_values
+                    break
+            else:
+                break
+        self.context.policy.table[:], self.context.policy.state_values[:] = policy, values.mean(axis=0)
+        self._metrics = {
+            "train/tv": float(self.visitation @ np.abs(policy - self.q).sum(axis=1) / 2),
+            "train/predicted_improvement": float((values - q_values).mean(axis=0) @ start),
+        }
+
+    def _start(self, initial: np.ndarray) -> np.ndarray:
+        """The policy must serve both the episodes under way and those to come."""
+        if self.context.observations is None:
+            return initial
+        states = self.context.policy.index(self.context.observations)
+        return (initial + np.bincount(states, minlength=len(initial)) / len(states)) / 2
+
+    def metrics(self) -> dict[str, float]:
+        return self._metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metrics": self._metrics}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._metrics = state["metrics"]
