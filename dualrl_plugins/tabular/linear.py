@@ -1,36 +1,51 @@
-"""The linear systems of a Markov chain, and the graph searches that shape them."""
+"""The linear system of a Markov chain."""
 
 import numpy as np
 from scipy import sparse
-from scipy.sparse import csgraph, linalg
+from scipy.sparse import linalg
 
-KRYLOV_STEPS = 25  # per round; a chain that mixes fast needs a few rounds
-ROUNDOFF = 8 * np.finfo(float).eps
+SMALL = 1000  # states up to which factorising is cheap whatever the graph
+KRYLOV_STEPS = 50  # in each round
+ROUNDOFF = 8 * float(np.finfo(float).eps)
 
 
 def discounted_sum(chain: sparse.sparray, payoff: np.ndarray, gamma: float) -> np.ndarray:
     """The x with x = payoff + γ·chain·x, to rounding error.
 
-    Factorising suits chains with local moves, and fills in on well-connected ones. Those mix fast,
-    so a Krylov method goes first and keeps the job for as long as it converges quickly.
+    Factorising suits chains that drift slowly, and fills in on well-connected ones. Those mix fast,
+    so a Krylov method goes first and keeps the job for as long as it makes headway.
     """
     system = sparse.eye_array(len(payoff), format="csr") - gamma * chain
-    x, residual = np.zeros(len(payoff)), payoff
-    while len(payoff) > 500:
-        error = np.abs(residual).max()
-        if error <= ROUNDOFF * np.abs(x).max():
-            return x
-        with np.errstate(all="ignore"):  # a breakdown shows in the residual
-            step, _ = linalg.bicgstab(system, residual / error, rtol=1e-15, maxiter=KRYLOV_STEPS)
-        x = x + error * step
-        residual = payoff - system @ x
-        if not np.abs(residual).max() <= max(error / 10, ROUNDOFF * np.abs(x).max()):
-            break
-    # The system is diagonally dominant, so it needs no pivoting.
-    return linalg.splu(system.tocsc(), diag_pivot_thresh=0.0).solve(payoff)
+    x = _iterate(system, payoff) if len(payoff) > SMALL else None
+    if x is None:
+        x = linalg.splu(system.tocsc(), relax=1, panel_size=4).solve(payoff)
+    return x
 
 
-def reachable(graph: sparse.sparray, sources: np.ndarray) -> np.ndarray:
-    """The mask of the nodes that a path leads to from the mask `sources`."""
-    steps = csgraph.dijkstra(graph, indices=np.flatnonzero(sources), unweighted=True, min_only=True)
-    return np.isfinite(steps)
+def _iterate(system: sparse.csr_array, rhs: np.ndarray) -> np.ndarray | None:
+    """BiCGSTAB on the fixed point of a Gauss-Seidel pass, or None if it stalls."""
+    from dualrl_plugins.tabular import sweeps  # loads Numba, which small chains can do without
+
+    size, diagonal = len(rhs), system.diagonal()
+    order = sweeps.successors_first(sweeps.compressed(system))
+    links = sparse.diags_array(1 / diagonal) @ (sparse.diags_array(diagonal) - system)
+    rows, zeros = sweeps.compressed(links.tocsr()[order]), np.zeros(size)
+
+    def sweep(x: np.ndarray, payoff: np.ndarray) -> np.ndarray:
+        x = x.copy()
+        sweeps.follow(rows, payoff, order, x, x)
+        return x
+
+    operator = linalg.LinearOperator((size, size), lambda x: x - sweep(x, zeros), dtype=float)
+    x, residual, previous = zeros, rhs, np.inf
+    while (error := np.abs(residual).max()) > (floor := ROUNDOFF * np.abs(x).max()):
+        if error > previous / 4:
+            return x if error <= 100 * floor else None
+        target = sweep(zeros, (residual / error / diagonal)[order])
+        with np.errstate(all="ignore"):
+            step, _ = linalg.bicgstab(operator, target, rtol=1e-8, maxiter=KRYLOV_STEPS)
+        if not np.isfinite(step).all():
+            return None
+        x, previous = x + error * step, error
+        residual = rhs - system @ x
+    return x

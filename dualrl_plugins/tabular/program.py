@@ -1,0 +1,131 @@
+"""The program over occupancies, with a regulariser or budgets, put in the interior-point method's terms."""
+
+import warnings
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy import sparse
+
+from dualrl_plugins.tabular.interior import maximise
+from dualrl_plugins.tabular.iteration import optimise
+from dualrl_plugins.tabular.mdp import TabularMDP
+from dualrl_plugins.tabular.normal import NormalEquations
+from dualrl_plugins.tabular.solution import Solution
+from dualrl_plugins.tabular.support import reachable
+
+if TYPE_CHECKING:
+    from dualrl_plugins.divergences.base import Divergence
+
+NEGLIGIBLE = 1e-9  # a state with less than this share of the occupancy gets its value from backups
+BUDGET_ROUNDING = 1e-9
+
+
+class Program:
+    """The constraints M x = rhs: a flow equation for each reachable state, then one for each budget.
+
+    x holds the occupancy of the pairs that can have any, then each budget's unspent part.
+    """
+
+    def __init__(
+        self, mdp: TabularMDP, gamma: float, usable: np.ndarray, costs: np.ndarray, budgets: np.ndarray
+    ) -> None:
+        self.mdp, self.gamma, self.usable, self.costs = mdp, gamma, usable, costs
+        starts = mdp.initial > 0
+        live = reachable(mdp, usable, np.flatnonzero(starts)) if gamma > 0 else starts
+        self.states, self.pairs = np.flatnonzero(live), np.flatnonzero(usable & live[:, None])
+        size = len(self.pairs)
+        leaving = sparse.csr_array(
+            (np.ones(size), self.pairs // mdp.n_actions, np.arange(size + 1)), shape=(size, mdp.n_states)
+        )
+        self.matrix = (leaving - gamma * mdp.transitions[self.pairs]).T.tocsr()[self.states]
+        self.rhs = (1 - gamma) * mdp.initial[self.states]
+        self.cost_scales = np.ones(len(costs))
+        if len(costs):
+            self._add_budgets(budgets)
+
+    def solve(self, divergence: "Divergence | None", alpha: float, reference: np.ndarray) -> Solution:
+        size, rewards = len(self.pairs), self.mdp.rewards.ravel()[self.pairs]
+        scale = max(np.abs(rewards).max(), alpha) or 1.0
+        gains = np.append(rewards / scale, np.zeros(len(self.costs)))
+        regulariser = None
+        if divergence and alpha > 0:
+            from dualrl_plugins.tabular.regulariser import Regulariser  # loads torch
+
+            regulariser = Regulariser(divergence, alpha / scale, reference.ravel(), self.pairs)
+        equations = NormalEquations(self.matrix, len(self.states))
+        x, y = maximise(equations, self.rhs, gains, regulariser and regulariser.derivatives, self.gamma)
+
+        # Weak duality holds for any values, and any prices that are not negative.
+        values, prices = np.split(y, [len(self.states)])
+        prices.clip(min=0, out=prices)
+        advantages = (gains - self.matrix.T @ y)[:size]
+        primal = gains @ x - (regulariser.penalty(x[:size]) if regulariser else 0)
+        dual = self.rhs @ y + (regulariser.conjugate(advantages) if regulariser else max(advantages.max(), 0))
+        gap = abs(dual - primal) + np.abs(y) @ np.abs(self.rhs - self.matrix @ x)
+        if not gap <= 1e-6 * max(abs(primal), 1):
+            warnings.warn(f"solve stopped with a gap of {scale * gap:.3g}.", RuntimeWarning, stacklevel=3)
+
+        occupancy = np.zeros(self.usable.shape)
+        occupancy.flat[self.pairs] = x[:size]
+        prices = prices * scale / self.cost_scales
+        values, policy = self._complete(occupancy, scale * values, prices)
+        spent = np.tensordot(self.costs, occupancy) / (1 - self.gamma)
+        return Solution(values, policy, float(scale * primal), float(scale * gap), occupancy, spent, prices)
+
+    def _complete(
+        self, occupancy: np.ndarray, dual_values: np.ndarray, prices: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Values and a policy for every state. The program fixes neither where there is no occupancy."""
+        mdp, mass = self.mdp, occupancy.sum(axis=1)
+        visited = mass > NEGLIGIBLE * mass.sum()
+        values = np.zeros(mdp.n_states)
+        values[self.states] = dual_values
+        values[~visited] = 0
+        policy = occupancy / np.where(visited, mass, 1)[:, None]
+        if not visited.all():
+            # An MDP on the other states, which ends on reaching a visited one and pays its value.
+            rest = np.flatnonzero(~visited)
+            rewards = mdp.action_values(values, self.gamma) - np.tensordot(prices, self.costs, 1)
+            transitions = mdp.transitions[np.repeat(~visited, mdp.n_actions)][:, rest]
+            rewards = np.where(self.usable, rewards, -np.inf)[rest]
+            values[rest], policy[rest], _ = optimise(transitions, rewards, self.gamma, ends=True)
+        return values, policy
+
+    def _add_budgets(self, budgets: np.ndarray) -> None:
+        rows = self.costs.reshape(len(budgets), -1)[:, self.pairs]
+        self.cost_scales = np.where(rows.any(axis=1), np.abs(rows).max(axis=1), 1)
+        rounding = BUDGET_ROUNDING * np.maximum(np.abs(budgets), self.cost_scales)
+        least, error = np.array([self._least_total(cost) for cost in self.costs]).T
+        if (short := np.flatnonzero(budgets < least - error - rounding)).size:
+            k = short[0]
+            raise ValueError(
+                f"budget{f'[{k}]' if len(budgets) > 1 else ''} = {budgets[k]:.10g} is impossible: "
+                f"the smallest possible budget is {least[k]:.10g}."
+            )
+        to_rhs = (1 - self.gamma) / self.cost_scales
+        limits = np.minimum(np.maximum(budgets, least + error) * to_rhs, 2)  # no policy spends more than 1
+        self.rhs = np.append(self.rhs, limits)
+        blocks = [[self.matrix, None], [rows / self.cost_scales[:, None], sparse.eye_array(len(budgets))]]
+        self.matrix = sparse.block_array(blocks, format="csr")
+        if len(budgets) > 1:
+            excess = self._least_excess()
+            if (excess / to_rhs > rounding).any():
+                raised = ", ".join(f"{budget:.10g}" for budget in budgets + excess / to_rhs)
+                raise ValueError(
+                    f"The budgets {budgets.tolist()} are impossible together. Raising each in proportion "
+                    f"to its largest cost, the smallest possible ones are [{raised}]."
+                )
+            self.rhs[len(self.states) :] += excess
+
+    def _least_total(self, cost: np.ndarray) -> tuple[float, float]:
+        """The least expected discounted total of one cost, and a bound on that figure's error."""
+        rewards = np.where(self.usable, -cost, -np.inf)
+        optimum = optimise(self.mdp.transitions, rewards, self.gamma, ends=self.mdp.terminations.any())
+        return 0.0 - self.mdp.initial @ optimum.values, optimum.error
+
+    def _least_excess(self) -> float:
+        """The least amount that, added to every scaled budget, makes them possible together."""
+        relief = -1.0 * (np.arange(len(self.rhs)) >= len(self.states))
+        matrix = sparse.hstack([self.matrix, sparse.csr_array(relief[:, None])], format="csr")
+        gains = np.append(np.zeros(self.matrix.shape[1]), -1.0)
+        return maximise(NormalEquations(matrix, len(self.states)), self.rhs, gains, None, self.gamma)[0][-1]

@@ -1,0 +1,43 @@
+"""The penalty α·D_f(d ‖ d^O) on NumPy arrays."""
+
+import numpy as np
+import torch
+
+from dualrl_plugins.divergences.base import Divergence
+
+LEAST_REFERENCE = 1e-100  # keeps the square of a ratio finite
+
+
+class Regulariser:
+    """α Σ d^O f(d/d^O), as a function of the occupancy of `pairs`. All other pairs have none."""
+
+    def __init__(
+        self, divergence: Divergence, alpha: float, reference: np.ndarray, pairs: np.ndarray
+    ) -> None:
+        self._divergence, self._alpha = divergence, alpha
+        self._reference = reference[pairs].clip(min=LEAST_REFERENCE)
+        at_zero = float(divergence.penalty(torch.zeros(1, dtype=torch.float64)))
+        self._constant = at_zero * np.delete(reference, pairs).sum()
+
+    def penalty(self, occupancy: np.ndarray) -> float:
+        terms = self._divergence.penalty(torch.from_numpy(occupancy / self._reference)).detach().numpy()
+        return self._alpha * float(self._reference @ terms + self._constant)
+
+    def derivatives(self, x: np.ndarray) -> np.ndarray:
+        """The gradient and the diagonal Hessian, stacked. Entries of x past the occupancy are free."""
+        size, result = len(self._reference), np.zeros((2, len(x)))
+        slope, curvature = self._divergence.derivatives(torch.from_numpy(x[:size] / self._reference))
+        result[0, :size] = self._alpha * slope.numpy()
+        result[1, :size] = self._alpha * curvature.numpy().clip(min=0) / self._reference
+        return result
+
+    def conjugate(self, advantages: np.ndarray) -> float:
+        """The largest d·advantages - penalty(d).
+
+        No occupancy exceeds 1. Saying so keeps the bound finite when rounding puts an advantage on
+        the divergence's `upper_bound`.
+        """
+        y = advantages / self._alpha
+        ratios = self._divergence.ratio(torch.from_numpy(y)).detach().numpy()
+        best = np.where(y < self._divergence.upper_bound, np.minimum(ratios * self._reference, 1), 1)
+        return float(best @ advantages) - self.penalty(best)
