@@ -61,6 +61,13 @@ def _random_actions(space: spaces.Space, count: int, seed: int | None) -> Callab
     return lambda *_: as_rows(batched.sample())
 
 
+def _as_action(choice: Any, space: spaces.Space) -> Any:
+    """A policy's choice as the env expects it. Continuous ones are clipped, as Stable-Baselines3 does."""
+    if isinstance(space, spaces.Box):
+        return np.asarray(choice, space.dtype).reshape(space.shape).clip(space.low, space.high)
+    return np.asarray(choice).item() if isinstance(space, spaces.Discrete) else choice
+
+
 def _batch_policy(env: Any, policy: Any, seed: int | None, deterministic: bool) -> Callable[[Field], Field]:
     action_space = env_spaces(env)[1]
     if policy is None:
@@ -71,7 +78,7 @@ def _batch_policy(env: Any, policy: Any, seed: int | None, deterministic: bool) 
     def one_by_one(observations: Field) -> Field:
         actions = allocate(action_space, env.num_envs)
         for index, observation in enumerate(_each(observations, env_spaces(env)[0])):
-            actions[index] = policy(observation)
+            actions[index] = _as_action(policy(observation), action_space)
         return actions
 
     return one_by_one
@@ -84,7 +91,7 @@ def _run_one(
     arrivals, actions = allocate(env.observation_space, n_steps), allocate(env.action_space, n_steps)
     rewards, terminations, truncations = np.zeros(n_steps), np.zeros(n_steps, bool), np.zeros(n_steps, bool)
     observations, start_rows, costs = allocate(env.observation_space, n_steps + 1), [0], {}
-    discrete, step = isinstance(env.action_space, spaces.Discrete), env.step
+    step = env.step
     observation = observations[0] = env.reset(seed=seed)[0]
 
     def decide(rows: range) -> Iterator[Any]:
@@ -93,7 +100,7 @@ def _run_one(
                 action = policy.predict(observation, deterministic=deterministic)[0]
             else:
                 action = policy(observation)
-            actions[row] = action = np.asarray(action).item() if discrete else action
+            actions[row] = action = _as_action(action, env.action_space)
             yield action
 
     if policy is None:

@@ -14,7 +14,7 @@ def _copy(batch: Any) -> Field:
     return map_field(np.array, as_rows(batch))
 
 
-def _put(field: Field, row: int, element: Any) -> None:
+def _put(field: Field, row: np.intp, element: Any) -> None:
     map_field(lambda array, value: array.__setitem__(row, value), field, element)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from dualrl_plugins.data.conform import registered_time_limit, time_limit
 from dualrl_plugins.data.fields import Fields, count_rows, leaves, map_field, rows_where, take
 
+PER_STEP = ("observations", "actions", "rewards", "terminations", "truncations", "costs")
 LEAST_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
 
 
@@ -81,19 +82,13 @@ def imply_next_observations(fields: Fields) -> int:
     cut_short = finals - 1 - np.searchsorted(dropped, finals)  # the rows before them, once those are gone
     final_observations = take(fields["observations"], finals)
     if len(dropped):
-        if "rewards" in fields:
-            fields["dropped_rewards"] = np.zeros(len(usable) - len(dropped), fields["rewards"].dtype)
-            fields["dropped_rewards"][cut_short] = fields["rewards"][finals]
-        for name in fields.keys() & {
-            "observations",
-            "actions",
-            "rewards",
-            "terminations",
-            "truncations",
-            "costs",
-        }:
+        final_rewards = fields["rewards"][finals] if "rewards" in fields else None
+        for name in filter(fields.__contains__, PER_STEP):
             fields[name] = map_field(lambda array: array.compress(usable, axis=0), fields[name])
         fields["truncations"][cut_short] = True
+        if final_rewards is not None:
+            fields["dropped_rewards"] = np.zeros_like(fields["rewards"])
+            fields["dropped_rewards"][cut_short] = final_rewards
     terminal = np.flatnonzero(fields["terminations"])
 
     def shifted(observations: np.ndarray, final: np.ndarray) -> np.ndarray:

@@ -55,15 +55,22 @@ class Outcomes:
 
     @cached_property
     def thresholds(self) -> np.ndarray:
-        """Each entry's pair plus its cumulative probability, so that one sorted search serves every pair."""
+        """Each entry's pair plus its cumulative probability, which keeps rising from one pair to the next."""
         total = np.concatenate([[0], np.cumsum(self.probabilities)])
         before, after = total[self.offsets[self.pairs]], total[self.offsets[self.pairs + 1]]
         return self.pairs + (total[1:] - before) / (after - before)
 
+    @cached_property
+    def _strides(self) -> list[int]:
+        most_outcomes = int(np.diff(self.offsets).max())
+        return [2**power for power in reversed(range((most_outcomes - 1).bit_length()))]
+
     def sample(self, pairs: np.ndarray, rng: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A next state, a reward and a termination flag for each of `pairs`."""
         draws = pairs + rng.random(len(pairs), dtype=np.float32)  # a float64 could round up to the next pair
-        entries = self.thresholds.searchsorted(draws, side="right")
+        entries = self.offsets[pairs]
+        for stride in self._strides:  # every draw's bisection at once
+            entries += stride * (self.thresholds[stride - 1 :].take(entries, mode="clip") <= draws)
         rewards = self.rewards[entries]
         if self.reward_noise:
             rewards += self.reward_noise * rng.standard_normal(len(pairs))

@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from dualrl_plugins.data.fields import Field, as_field
 
 TRUE, FALSE = ("true", "yes"), ("false", "no")
-THOUSANDS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+OTHER_MARK = {".": ",", ",": "."}
+GROUPING_SPACE = "(\\d)[ \u00a0\u202f'](\\d{3})"
 
 
 def is_text(column: Any) -> bool:
@@ -29,9 +30,8 @@ def to_field(name: str, column: Any, decimal_mark: str = ".") -> Field:
 
 
 def _to_array(name: str, column: Any, decimal_mark: str, per_row: int) -> np.ndarray:
-    if is_text(column) and len(column) and column[0].as_py().startswith(("[", "(")):
-        # A vector in one cell, as pandas writes it.
-        column, decimal_mark = pc.split_pattern_regex(pc.utf8_trim(column, "[]() "), r"[,\s]+"), "."
+    if is_text(column) and _holds_vectors(column):
+        column, decimal_mark = pc.split_pattern_regex(pc.ascii_trim(column, "[]() "), r"[,\s]+"), "."
     if is_text(column):
         return _parse(name, column, decimal_mark, per_row)
     if not pa.types.is_nested(column.type):
@@ -45,11 +45,19 @@ def _to_array(name: str, column: Any, decimal_mark: str, per_row: int) -> np.nda
     return values.reshape(len(column), width, *values.shape[1:])
 
 
+def _holds_vectors(text: Any) -> bool:
+    """Whether cells look like `[1 2]` or `(1, 2)`, as pandas writes them. `(1)` may be a negative number."""
+    return bool(pc.match_substring_regex(text[:1], r"^\[|^\(.*, ").true_count)
+
+
 def _parse(name: str, text: Any, decimal_mark: str, per_row: int) -> np.ndarray:
-    plain = text if decimal_mark == "." else pc.replace_substring(text, decimal_mark, ".")
+    plain = text
+    if decimal_mark == ",":
+        plain = pc.replace_substring(pc.replace_substring(text, ".", ""), ",", ".")
     if (numbers := _cast(plain)) is not None:
         return numbers
-    plain = pc.utf8_ltrim(pc.replace_substring(pc.utf8_lower(plain), "−", "-"), "+")
+    plain = pc.replace_substring_regex(pc.replace_substring(plain, ",", ""), GROUPING_SPACE, r"\1\2")
+    plain = pc.ascii_ltrim(pc.replace_substring(pc.ascii_lower(plain), "−", "-"), "+")
     for words, digit in ((TRUE, "1"), (FALSE, "0")):
         plain = pc.if_else(pc.is_in(plain, pa.array(words)), digit, plain)
     if (numbers := _cast(plain)) is not None:
@@ -58,7 +66,7 @@ def _parse(name: str, text: Any, decimal_mark: str, per_row: int) -> np.ndarray:
     while bad - good > 1:
         middle = (good + bad) // 2
         good, bad = (good, middle) if _cast(plain[good:middle]) is None else (middle, bad)
-    cell = text[good].as_py()
+    cell = text[good].as_buffer().to_pybytes().decode(errors="replace")
     fault = f"{cell[:40]!r} is not a number, true or false" if cell else "the cell is empty"
     raise ValueError(f"{name}, row {good // per_row}: {fault}.")
 
@@ -74,22 +82,25 @@ def _cast(text: Any) -> np.ndarray | None:
 
 
 def find_decimal_mark(columns: dict[str, Any], usual: str) -> str:
-    """The mark that these text columns use. Refuses one that may as well separate thousands."""
-    scalars = {name: text for name, text in columns.items() if not text[0].as_py().startswith(("[", "("))}
-    other = "," if usual == "." else "."
-    holding = {name: pc.match_substring(text, other) for name, text in scalars.items()}
-    holding = {name: cells for name, cells in holding.items() if cells.true_count}
-    if not holding:
+    """The one mark with which every other point or comma in these text columns can separate thousands."""
+    scalars = {name: text for name, text in columns.items() if not _holds_vectors(text)}
+    unusual = {name: pc.match_substring(text, OTHER_MARK[usual]) for name, text in scalars.items()}
+    name = next((name for name, cells in unusual.items() if cells.true_count), None)
+    if name is None:
         return usual
-    mixed = any(pc.match_substring(text, usual).true_count for text in scalars.values())
-    if mixed or all(
-        pc.match_substring_regex(scalars[name], THOUSANDS).true_count == cells.true_count
-        for name, cells in holding.items()
-    ):
-        name, cells = next(iter(holding.items()))
-        row = pc.index(cells, True).as_py()
+    marks = [
+        mark for mark in OTHER_MARK if all(_only_groups(text, OTHER_MARK[mark]) for text in scalars.values())
+    ]
+    if len(marks) != 1:
+        row = pc.index(unusual[name], True).as_py()
         raise ValueError(
-            f"{name}, row {row}: in {scalars[name][row].as_py()!r}, the {other!r} may mark decimals or "
-            f"thousands. Save the table with {usual!r} for decimals and no thousands separators."
+            f"{name}, row {row}: in {scalars[name][row].as_py()!r}, the {OTHER_MARK[usual]!r} may mark "
+            f"decimals or thousands. Save the table with {usual!r} for decimals and no thousands separators."
         )
-    return other
+    return marks[0]
+
+
+def _only_groups(text: Any, separator: str) -> bool:
+    grouped = rf"^[+-]?[1-9]\d{{0,2}}([{separator}]\d{{3}})+([{OTHER_MARK[separator]}]\d*)?$"
+    holding = text.filter(pc.match_substring(text, separator))
+    return not pc.match_substring_regex(holding, grouped).false_count

@@ -54,12 +54,17 @@ def _cut_at_gaps(fields: Fields, starts: np.ndarray, steps: np.ndarray) -> None:
     if (repeated := inside & (strides == 0)).any():
         row = repeated.argmax() + 1
         raise ValueError(f"steps, row {row}: step {steps[row]} comes twice in one episode.")
-    if not inside.any() or (steps != steps.round()).any():
+    if not (strides[inside] == 1).any() or (steps != steps.round()).any():
         return  # a clock, not a counter
-    gaps = np.flatnonzero(inside & (strides > 1)) if np.median(strides[inside]) == 1 else []
+    gaps = np.flatnonzero(inside & (strides > 1))
     if len(gaps) and fields["doubt"]:
         raise ValueError(
             f"steps, row {gaps[0] + 1}: step {steps[gaps[0] + 1]} follows step {steps[gaps[0]]}. With steps "
             "missing, a time limit cannot tell time-outs from terminations: add a 'terminated' column."
         )
     fields["truncations"][gaps] = True
+    if len(gaps):  # the row after a gap begins a piece of an episode, but is no start state
+        at_first_step = steps == steps.min()
+        fields["initial_observations"] = take(
+            fields["observations"], at_first_step if at_first_step.sum() > 1 else starts
+        )

@@ -2,7 +2,9 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ LONGEST_LINE = 1 << 22
 
 
 def read_csv(path: Path, chosen: ColumnMap | None) -> Fields:
-    check_fits(path, {"its text": 2 * path.stat().st_size})
+    check_fits(path, {"its text": 3 * path.stat().st_size})
     header_line, delimiter, header, sources = _find_header(path, chosen)
     used = [str(place) for place in set(names_in(sources))]
     faults = []
@@ -50,7 +52,7 @@ def read_csv(path: Path, chosen: ColumnMap | None) -> Fields:
                     column_names=[str(place) for place in range(len(header))],
                 ),
                 pa.csv.ParseOptions(
-                    delimiter,
+                    delimiter=delimiter,
                     newlines_in_values=True,
                     ignore_empty_lines=False,
                     invalid_row_handler=on_odd_row,
@@ -64,7 +66,7 @@ def read_csv(path: Path, chosen: ColumnMap | None) -> Fields:
         except pa.ArrowInvalid as error:
             raise RefusedError(faults[0] if faults else f"{path} cannot be read: {error}") from None
     columns = {int(place): table[place] for place in used}
-    del table
+    del table  # from here on, each column is freed once it is converted
     return _to_fields(header, sources, columns, "," if delimiter == ";" else ".")
 
 
@@ -101,8 +103,8 @@ def read_parquet(path: Path, chosen: ColumnMap | None) -> Fields:
         )
         check_fits(path, {"its rows": 8 * max(values, metadata.num_rows)})
         with reading(path):
-            table = file.read(list(used.values()))
-    return _to_fields(header, sources, {place: table[name] for place, name in used.items()}, ".")
+            columns = {place: _tidy(file.read([name])[0]) for place, name in used.items()}
+    return _to_fields(header, sources, columns, ".")
 
 
 def read_frame(frame: Any, chosen: ColumnMap | None) -> Fields:
@@ -148,17 +150,21 @@ def _to_fields(
     if not filled.any():
         raise ValueError("The dataset is empty: the table has no rows.")
     if not filled.all():
-        columns = {place: column.filter(filled) for place, column in columns.items()}
+        columns.update({place: column.filter(filled) for place, column in columns.items()})
     label_place = sources.pop("episodes", None)
-    texts = {str(header[place]): columns[place] for place in names_in(sources) if is_text(columns[place])}
-    mark = find_decimal_mark(texts, usual_mark)
-    fields = {
-        field: _assemble(
-            source,
-            lambda place, field=field: to_field(f"{field} (column {header[place]})", columns[place], mark),
-        )
-        for field, source in sources.items()
-    }
+    mark = find_decimal_mark(
+        {str(header[place]): columns[place] for place in names_in(sources) if is_text(columns[place])},
+        usual_mark,
+    )
+    uses = Counter(names_in([sources, label_place]))
+
+    def convert(field: str, place: int) -> Field:
+        uses[place] -= 1
+        pa.default_memory_pool().release_unused()
+        column = columns[place] if uses[place] else columns.pop(place)
+        return to_field(f"{field} (column {header[place]})", column, mark)
+
+    fields = {field: _assemble(source, partial(convert, field)) for field, source in sources.items()}
     steps = fields.pop("steps", None)
     if label_place is None:
         return mark_episodes(fields)
@@ -166,7 +172,7 @@ def _to_fields(
     return order_episodes(fields, np.ravel_multi_index(labels, [codes.max() + 1 for codes in labels]), steps)
 
 
-def _assemble(source: Any, convert: Callable[..., Field]) -> Field:
+def _assemble(source: Any, convert: Callable[[int], Field]) -> Field:
     if isinstance(source, Mapping):
         return {key: _assemble(part, convert) for key, part in source.items()}
     if isinstance(source, list):
