@@ -1,61 +1,73 @@
-"""A primal-dual interior-point method for a separable concave objective under linear equations."""
+"""A primal-dual interior-point method for a concave objective over occupancies."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from dualrl_plugins.tabular.normal import NormalEquations
+from dualrl_plugins.tabular.objective import Objective
 
-Derivatives = Callable[[np.ndarray], np.ndarray]
-
-MAX_STEPS = 300
-TOLERANCE = 1e-14  # tight, because a state's value is only as exact as this share of its occupancy
+MAX_STEPS = 400
+PATIENCE = 15  # steps without a better point after which rounding error has won
+COMPLEMENTARITY = 1e-14  # tight, because a state's value is only as exact as this over its occupancy
+TOLERANCE = 1e-11
 TO_BOUNDARY = 0.99
 
 
-def maximise(
-    equations: NormalEquations,
-    rhs: np.ndarray,
-    gains: np.ndarray,
-    derivatives: Derivatives | None,
-    gamma: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The x ≥ 0 that maximises gains·x - penalty(x) subject to M x = rhs, and the multipliers y.
+class Point(NamedTuple):
+    x: np.ndarray
+    y: np.ndarray  # the multipliers of M x = rhs
+    value: float
+    gap: float
 
-    Mehrotra's predictor-corrector steps, with z the multipliers of x ≥ 0. `derivatives` gives the
-    penalty's gradient and diagonal Hessian. Gains and x should be at most about 1.
+
+def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, gamma: float) -> Point:
+    """The x ≥ 0 that maximises the objective subject to M x = rhs, by Mehrotra's predictor-corrector.
+
+    z holds the multipliers of x ≥ 0. The objective's gains should be at most about 1.
     """
-    matrix, magnitudes = equations.matrix, abs(equations.matrix)
-    x, y, z = np.ones(len(gains)), np.zeros(len(rhs)), np.ones(len(gains))
+    transposed, magnitudes, size = matrix.T, abs(matrix), matrix.shape[1]
+    equations = NormalEquations(matrix)
+    # The start must outweigh the solution, whose multipliers a steep penalty makes large.
+    x, y = np.ones(size), np.zeros(len(rhs))
+    z = np.full(size, max(-objective.derivatives(x)[0].min() / size, 1))
+    best, least_error, deadline = None, np.inf, MAX_STEPS
+
+    def certify() -> Point:
+        """The current point. By weak duality its gap holds however the point was found."""
+        value, bound = objective.value(x), rhs @ y + objective.bound(x, transposed @ y)
+        return Point(x, y, value, abs(bound - value) + (1 + np.abs(y)) @ np.abs(rhs - matrix @ x))
 
     def direction(push: np.ndarray | float, repair: np.ndarray, error: float) -> tuple[np.ndarray, ...]:
-        """Newton's step towards x·z = x·push and M·dx = repair, and 1 over the longest feasible step."""
-        pull = advantage + push
-        dy, image = equations.solve(
-            matrix @ (weights * pull) - repair, flow * max(error * (1 - gamma), 1e-13)
-        )
-        dx = weights * (pull - image)
+        """Newton's step towards x·z = x·push and M·dx = repair, and 1 over its longest feasible length."""
+        dx, dy = equations.solve(advantage + push, repair, flow * max(error * (1 - gamma), 1e-13))
         growth = dx / x
         dz = push - z - z * growth
         return dx, dy, dz, max(-growth.min(), -(dz / z).min(), TO_BOUNDARY)
 
-    for _ in range(MAX_STEPS):
-        slope, curvature = derivatives(x) if derivatives else (0.0, 0.0)
-        advantage = gains - slope - equations.transposed @ y
-        shortfall, flow, gap = rhs - matrix @ x, magnitudes @ x, x @ z
-        residual = x @ np.abs(advantage + z) + (1 + np.abs(y)) @ np.abs(shortfall)
-        if gap <= TOLERANCE * min(x.sum(), 1) and residual <= 1e-11 + 1e-14 * (flow @ np.abs(y)):
+    for count in range(MAX_STEPS):
+        gradient, curvature = objective.derivatives(x)
+        advantage = gradient - transposed @ y
+        shortfall, flow, slackness = rhs - matrix @ x, magnitudes @ x, x @ z
+        if slackness <= COMPLEMENTARITY * min(x.sum(), 1):
+            point = certify()
+            error = point.gap + x @ np.abs(advantage + z)  # the gap is second-order in the values' error
+            if error <= TOLERANCE + COMPLEMENTARITY * (flow @ np.abs(y)):
+                return point
+            if error < least_error:
+                best, least_error, deadline = point, error, count + PATIENCE
+        if count >= deadline:
             break
-        weights = x / (curvature * x + z)
-        equations.set_weights(weights)
+        equations.set_inverse_hessian(*objective.invert(x, curvature + z / x))
 
         dx, _, dz, overshoot = direction(0.0, shortfall, 1e-2)
         reach = 1 / max(overshoot, 1)
-        centring = min(max(((x + reach * dx) @ (z + reach * dz) / gap) ** 3, 1e-3), 1)
-        # The shortfall shrinks no faster than the gap. What is left of it trickles into every state,
-        # so no occupancy underflows however remote the state is.
-        push = (centring * gap / len(x) - dx * dz) / x
-        dx, dy, dz, overshoot = direction(push, (1 - centring) * shortfall, 1e-2 * min(gap, 1))
+        centring = min(max(((x + reach * dx) @ (z + reach * dz) / slackness) ** 3, 1e-3), 1)
+        # The shortfall shrinks no faster than the slackness. What is left of it trickles into every
+        # state, so no occupancy underflows however remote the state is.
+        push = (centring * slackness / size - dx * dz) / x
+        dx, dy, dz, overshoot = direction(push, (1 - centring) * shortfall, 1e-2 * min(slackness, 1))
         step = TO_BOUNDARY / overshoot
         x, y, z = x + step * dx, y + step * dy, z + step * dz
-    return x, y
+    return best or certify()

@@ -4,12 +4,13 @@ import itertools
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from dualrl_plugins.tabular import sweeps
-from dualrl_plugins.tabular.linear import ROUNDOFF, SMALL, discounted_sum
+from dualrl_plugins.tabular.linear import ROUNDOFF, SMALL, discounted_sum, policy_chain
 
-TOLERANCE = 1e-9  # the error allowed in any value of a large MDP, as a share of the largest value
+# A large MDP's values get within both of these of V*. A small one's get to rounding error.
+ABSOLUTE_ERROR, RELATIVE_ERROR = 5e-7, 5e-8
 EVALUATION_GAIN = 0.03  # evaluating a policy stops when the changes have shrunk by this factor
 
 
@@ -28,12 +29,29 @@ def optimise(transitions: sparse.csr_array, rewards: np.ndarray, gamma: float, *
     search = _Search(transitions, rewards, gamma)
     if len(rewards) <= SMALL:
         search.sweep_in_place()
-        search.evaluate_exactly(tolerance=0.0)
+        search.evaluate_exactly()
     elif (ends or not search.mix()) and not search.sweep_in_place():
-        search.evaluate_exactly(TOLERANCE)
+        search.evaluate_exactly()
     policy = np.zeros(rewards.size)
     policy[search.pairs] = 1
     return Optimum(search.values, policy.reshape(rewards.shape), search.change * gamma / (1 - gamma))
+
+
+def optimise_softly(
+    transitions: sparse.csr_array, rewards: np.ndarray, gamma: float, temperature: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values and policy with V = λ log Σ_a exp(Q/λ), by soft policy iteration from the hard optimum."""
+    values = optimise(transitions, rewards, gamma, ends=True).values
+    for turn in itertools.count(1):
+        backups = rewards + gamma * (transitions @ values).reshape(rewards.shape)
+        best = backups.max(axis=1)
+        logits = (backups - best[:, None]) / temperature
+        policy = special.softmax(logits, axis=1)
+        residual = best + temperature * special.logsumexp(logits, axis=1) - values
+        if not np.abs(residual).max() > ROUNDOFF * turn**2 * (np.abs(values).max() + temperature):
+            break
+        values = values + discounted_sum(policy_chain(transitions, policy), residual, gamma)
+    return values, policy
 
 
 class _Search:
@@ -64,12 +82,12 @@ class _Search:
                 self.values, spare = spare, self.values
                 if high - low <= target:
                     break
-                if high - low > span * 0.9**count:
+                if not high - low <= span * 0.9**count:
                     return False
             low, high = self._improve(self.states, spare)
             self.values, spare, span = spare, self.values, high - low
             estimate = self.values + (low + high) / 2 * self.gamma / (1 - self.gamma)
-            enough = self._enough(estimate, TOLERANCE)
+            enough = self._enough(estimate)
             if span / 2 <= enough:
                 self.values, self.change = estimate, span / 2
                 return True
@@ -81,7 +99,7 @@ class _Search:
         order, reverse = self.states, self.states[::-1].copy()
         for _ in range(20 + int(len(order) ** 0.5) // 5):  # by now exact evaluations would have been cheaper
             self.change = np.abs(self._improve(order, self.values)).max()
-            enough = self._enough(self.values, TOLERANCE)
+            enough = self._enough(self.values)
             if self.change <= enough:
                 return True
             order, reverse = reverse, order
@@ -89,14 +107,14 @@ class _Search:
             self._evaluate_roughly(order, max(self.change * EVALUATION_GAIN, enough / 2))
         return False
 
-    def evaluate_exactly(self, tolerance: float) -> None:
+    def evaluate_exactly(self) -> None:
         """Howard's iteration, with a pass in each direction to carry every improvement further."""
         for turn in itertools.count(1):
             payoff = self.rewards.ravel()[self.pairs]
             self.values = discounted_sum(self.transitions[self.pairs], payoff, self.gamma)
             self.change = np.abs(self._improve(self.states, np.empty_like(self.values))).max()
             # Rounding can make tied actions trade places for ever, so the allowance for it grows.
-            if self.change <= self._enough(self.values, tolerance, ROUNDOFF * turn**2):
+            if not self.change > self._enough(self.values, ROUNDOFF * turn**2):
                 return
             for order in (self.states, self.states[::-1].copy()):
                 self._improve(order, self.values)
@@ -116,11 +134,15 @@ class _Search:
             jump = min(max(last @ slowing / size, 0), 1 / (1 - self.gamma**passes))
             self.values += jump * self.change * last
 
-    def _enough(self, values: np.ndarray, tolerance: float, rounding: float = ROUNDOFF) -> float:
-        return max(tolerance * (1 - self.gamma), rounding) * np.abs(values).max()
+    def _enough(self, values: np.ndarray, rounding: float = ROUNDOFF) -> float:
+        """The change at which to stop."""
+        largest = np.abs(values).max()
+        error = min(ABSOLUTE_ERROR, RELATIVE_ERROR * largest) if len(values) > SMALL else 0.0
+        return max(error * (1 - self.gamma), rounding * largest)
 
     def _improve(self, order: np.ndarray, out: np.ndarray) -> tuple[float, float]:
-        return sweeps.improve(self._rows, self.rewards, self.gamma, order, self.values, out, self.pairs)
+        rows, in_place = self._rows, out is self.values
+        return sweeps.improve(rows, self.rewards, self.gamma, order, in_place, self.values, out, self.pairs)
 
     def _select(self, order: np.ndarray, fold_loops: bool) -> None:
         rewards = self.rewards.ravel()

@@ -22,6 +22,13 @@ def discounted_sum(chain: sparse.sparray, payoff: np.ndarray, gamma: float) -> n
     return x
 
 
+def policy_chain(transitions: sparse.csr_array, policy: np.ndarray) -> sparse.csr_array:
+    """The (S, S) transition matrix under an (S, A) policy."""
+    pairs, (n_states, n_actions) = np.flatnonzero(policy), policy.shape
+    entries = policy.ravel()[pairs], (pairs // n_actions, pairs)
+    return sparse.csr_array(entries, shape=(n_states, policy.size)) @ transitions
+
+
 def _iterate(system: sparse.csr_array, rhs: np.ndarray) -> np.ndarray | None:
     """BiCGSTAB on the fixed point of a Gauss-Seidel pass, or None if it stalls."""
     from dualrl_plugins.tabular import sweeps  # loads Numba, which small chains can do without

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dualrl_plugins.checks import check_gamma
-from dualrl_plugins.tabular.linear import discounted_sum
+from dualrl_plugins.tabular.linear import discounted_sum, policy_chain
 from dualrl_plugins.tabular.validation import check_sums, check_table, check_transitions
 
 
@@ -105,11 +105,7 @@ class TabularMDP:
 
     def chain(self, policy: np.ndarray) -> sparse.csr_array:
         """The sparse (S, S) transition matrix under an (S, A) policy."""
-        pairs = np.flatnonzero(policy)
-        choice = sparse.csr_array(
-            (policy.ravel()[pairs], (pairs // self.n_actions, pairs)), shape=(self.n_states, policy.size)
-        )
-        return choice @ self.transitions
+        return policy_chain(self.transitions, policy)
 
     def _check_policy(self, policy: ArrayLike) -> np.ndarray:
         policy = check_table("policy", policy, self.rewards.shape)

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from dualrl_plugins.tabular.interior import maximise
-from dualrl_plugins.tabular.iteration import optimise
+from dualrl_plugins.tabular.iteration import optimise, optimise_softly
 from dualrl_plugins.tabular.mdp import TabularMDP
-from dualrl_plugins.tabular.normal import NormalEquations
+from dualrl_plugins.tabular.objective import Objective
 from dualrl_plugins.tabular.solution import Solution
 from dualrl_plugins.tabular.support import reachable
 
@@ -34,6 +34,7 @@ class Program:
         live = reachable(mdp, usable, np.flatnonzero(starts)) if gamma > 0 else starts
         self.states, self.pairs = np.flatnonzero(live), np.flatnonzero(usable & live[:, None])
         size = len(self.pairs)
+        self.sources = np.searchsorted(self.states, self.pairs // mdp.n_actions)
         leaving = sparse.csr_array(
             (np.ones(size), self.pairs // mdp.n_actions, np.arange(size + 1)), shape=(size, mdp.n_states)
         )
@@ -43,37 +44,36 @@ class Program:
         if len(costs):
             self._add_budgets(budgets)
 
-    def solve(self, divergence: "Divergence | None", alpha: float, reference: np.ndarray) -> Solution:
-        size, rewards = len(self.pairs), self.mdp.rewards.ravel()[self.pairs]
-        scale = max(np.abs(rewards).max(), alpha) or 1.0
+    def solve(
+        self, divergence: "Divergence | None", alpha: float, reference: np.ndarray, entropy: float
+    ) -> Solution:
+        rewards = self.mdp.rewards.ravel()[self.pairs]
+        scale = float(max(np.abs(rewards).max(), alpha, entropy) or 1)
         gains = np.append(rewards / scale, np.zeros(len(self.costs)))
         regulariser = None
         if divergence and alpha > 0:
             from dualrl_plugins.tabular.regulariser import Regulariser  # loads torch
 
             regulariser = Regulariser(divergence, alpha / scale, reference.ravel(), self.pairs)
-        equations = NormalEquations(self.matrix, len(self.states))
-        x, y = maximise(equations, self.rhs, gains, regulariser and regulariser.derivatives, self.gamma)
-
-        # Weak duality holds for any values, and any prices that are not negative.
-        values, prices = np.split(y, [len(self.states)])
-        prices.clip(min=0, out=prices)
-        advantages = (gains - self.matrix.T @ y)[:size]
-        primal = gains @ x - (regulariser.penalty(x[:size]) if regulariser else 0)
-        dual = self.rhs @ y + (regulariser.conjugate(advantages) if regulariser else max(advantages.max(), 0))
-        gap = abs(dual - primal) + np.abs(y) @ np.abs(self.rhs - self.matrix @ x)
-        if not gap <= 1e-6 * max(abs(primal), 1):
+        objective = Objective(gains, self.sources, regulariser, entropy / scale)
+        x, y, value, gap = maximise(objective, self.matrix, self.rhs, self.gamma)
+        if not np.isfinite(gap):
+            raise ValueError(
+                "The objective is not finite. Is the divergence's f convex and finite for x > 0?"
+            )
+        if gap > 1e-6 * max(abs(value), 1):
             warnings.warn(f"solve stopped with a gap of {scale * gap:.3g}.", RuntimeWarning, stacklevel=3)
 
         occupancy = np.zeros(self.usable.shape)
-        occupancy.flat[self.pairs] = x[:size]
-        prices = prices * scale / self.cost_scales
-        values, policy = self._complete(occupancy, scale * values, prices)
+        occupancy.flat[self.pairs] = x[: len(self.pairs)]
+        values, prices = np.split(scale * y, [len(self.states)])
+        prices = prices.clip(min=0) / self.cost_scales
+        values, policy = self._complete(occupancy, values, prices, entropy)
         spent = np.tensordot(self.costs, occupancy) / (1 - self.gamma)
-        return Solution(values, policy, float(scale * primal), float(scale * gap), occupancy, spent, prices)
+        return Solution(values, policy, scale * value, scale * float(gap), occupancy, spent, prices)
 
     def _complete(
-        self, occupancy: np.ndarray, dual_values: np.ndarray, prices: np.ndarray
+        self, occupancy: np.ndarray, dual_values: np.ndarray, prices: np.ndarray, entropy: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Values and a policy for every state. The program fixes neither where there is no occupancy."""
         mdp, mass = self.mdp, occupancy.sum(axis=1)
@@ -88,7 +88,10 @@ class Program:
             rewards = mdp.action_values(values, self.gamma) - np.tensordot(prices, self.costs, 1)
             transitions = mdp.transitions[np.repeat(~visited, mdp.n_actions)][:, rest]
             rewards = np.where(self.usable, rewards, -np.inf)[rest]
-            values[rest], policy[rest], _ = optimise(transitions, rewards, self.gamma, ends=True)
+            if entropy:
+                values[rest], policy[rest] = optimise_softly(transitions, rewards, self.gamma, entropy)
+            else:
+                values[rest], policy[rest], _ = optimise(transitions, rewards, self.gamma, ends=True)
         return values, policy
 
     def _add_budgets(self, budgets: np.ndarray) -> None:
@@ -128,4 +131,4 @@ class Program:
         relief = -1.0 * (np.arange(len(self.rhs)) >= len(self.states))
         matrix = sparse.hstack([self.matrix, sparse.csr_array(relief[:, None])], format="csr")
         gains = np.append(np.zeros(self.matrix.shape[1]), -1.0)
-        return maximise(NormalEquations(matrix, len(self.states)), self.rhs, gains, None, self.gamma)[0][-1]
+        return maximise(Objective(gains, self.sources), matrix, self.rhs, self.gamma).x[-1]

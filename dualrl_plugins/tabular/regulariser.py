@@ -23,13 +23,10 @@ class Regulariser:
         terms = self._divergence.penalty(torch.from_numpy(occupancy / self._reference)).detach().numpy()
         return self._alpha * float(self._reference @ terms + self._constant)
 
-    def derivatives(self, x: np.ndarray) -> np.ndarray:
-        """The gradient and the diagonal Hessian, stacked. Entries of x past the occupancy are free."""
-        size, result = len(self._reference), np.zeros((2, len(x)))
-        slope, curvature = self._divergence.derivatives(torch.from_numpy(x[:size] / self._reference))
-        result[0, :size] = self._alpha * slope.numpy()
-        result[1, :size] = self._alpha * curvature.numpy().clip(min=0) / self._reference
-        return result
+    def derivatives(self, occupancy: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The gradient, and the Hessian's diagonal."""
+        slope, curvature = self._divergence.derivatives(torch.from_numpy(occupancy / self._reference))
+        return self._alpha * slope.numpy(), self._alpha * curvature.numpy().clip(min=0) / self._reference
 
     def conjugate(self, advantages: np.ndarray) -> float:
         """The largest d·advantages - penalty(d).

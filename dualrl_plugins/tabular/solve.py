@@ -26,6 +26,7 @@ def solve(
     alpha: float | None = None,
     reference: ArrayLike | None = None,
     *,
+    entropy: float = 0.0,
     costs: ArrayLike | None = None,
     budget: ArrayLike | None = None,
 ) -> Solution:
@@ -37,6 +38,7 @@ def solve(
         divergence: f, as a registered name or an instance. With only `alpha` given, it is "chi2".
         alpha: α, in the rewards' units: by default 0.01 with a divergence, and 0 without.
         reference: (S, A) d^O, used as given and uniform by default. Where it is 0, so is d.
+        entropy: λ, which adds λ·E_d[-log π(a|s)] to the objective.
         costs: (S, A) costs of a step, or (K, S, A) for several kinds.
         budget: for each kind, the most that its expected discounted total may be.
     """
@@ -45,7 +47,7 @@ def solve(
     gamma, shape = check_gamma(gamma), mdp.rewards.shape
     if alpha is None:
         alpha = 0.0 if divergence is None else 0.01
-    alpha = check_number("alpha", alpha)
+    alpha, entropy = check_number("alpha", alpha), check_number("entropy", entropy)
     generator = _resolve(divergence) if divergence is not None or alpha > 0 else None
     costs, budget = _check_budgets(costs, budget, shape)
     if reference is None:
@@ -54,8 +56,8 @@ def solve(
         weights = check_table("reference", reference, shape)
         usable = usable_pairs(mdp, weights > 0, gamma)
 
-    if alpha > 0 or len(costs):
-        return Program(mdp, gamma, usable, costs, budget).solve(generator, alpha, weights)
+    if alpha > 0 or entropy > 0 or len(costs):
+        return Program(mdp, gamma, usable, costs, budget).solve(generator, alpha, weights, entropy)
     rewards = mdp.rewards if reference is None else np.where(usable, mdp.rewards, -np.inf)
     values, policy, error = optimise(mdp.transitions, rewards, gamma, ends=mdp.terminations.any())
     objective, gap = (1 - gamma) * float(mdp.initial @ values), 2 * (1 - gamma) * float(error)

@@ -20,6 +20,7 @@ def improve(
     rewards: np.ndarray,
     gamma: float,
     order: np.ndarray,
+    fold_loops: bool,
     values: np.ndarray,
     out: np.ndarray,
     pairs: np.ndarray,
@@ -36,6 +37,15 @@ def improve(
             backup = rewards[state, action] + gamma * future
             if backup > best:
                 best, best_pair = backup, pair
+        if fold_loops:
+            future, leave = 0.0, 1.0
+            for i in range(indptr[np.uint64(best_pair)], indptr[np.uint64(best_pair + 1)]):
+                if indices[i] == state:
+                    leave -= gamma * data[i]
+                else:
+                    future += data[i] * values[indices[i]]
+            if leave < 1:
+                best = (rewards[state, best_pair - state * n_actions] + gamma * future) / leave
         change = best - values[state]
         low, high = min(low, change), max(high, change)
         out[state], pairs[state] = best, best_pair
