@@ -54,9 +54,8 @@ def time_collecting(n_steps: int = 20_000) -> None:
             for _ in range(3)
         ]
         ours, sampling, bare = 1e6 * np.min(passes, axis=0) / n_steps
-        print(
-            f"| {env_id} | {ours:.2f} | {sampling:.2f} | {ours / sampling:.2f} | {bare:.2f} | {ours / bare:.2f} |"
-        )
+        versus = " | ".join(f"{peer:.2f} | {ours / peer:.2f}" for peer in (sampling, bare))
+        print(f"| {env_id} | {ours:.2f} | {versus} |")
 
 
 def make_fields(size: int) -> dict[str, np.ndarray]:
