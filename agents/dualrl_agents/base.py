@@ -131,8 +131,11 @@ class Agent(BaseAlgorithm):
     def _observe_starts(self, observations: Any) -> None:
         """Take in the first observations of new episodes."""
 
+    def _publish(self) -> None:
+        """Bring the policy up to date before it is read, if `_train` does not."""
+
     def _finish(self) -> None:
-        """Bring the policy up to date before `learn` returns."""
+        """Do what is left before `learn` returns."""
 
     def _metrics(self) -> dict[str, float]:
         """What to log now."""
@@ -266,6 +269,20 @@ class Agent(BaseAlgorithm):
             step = {"actions": actions, "new_obs": new_obs, "rewards": transitions.rewards}
             callback.update_locals({**step, "dones": dones, "infos": infos})
 
+    def random_actions(self) -> np.ndarray:
+        """A uniform draw for each env."""
+        space: Any = self.action_space
+        if isinstance(space, gym.spaces.Discrete):
+            return self.rng.integers(space.n, size=self.n_envs) + space.start
+        return self.rng.uniform(space.low, space.high, (self.n_envs, *space.shape)).astype(space.dtype)
+
+    def start_observations(self) -> Any:
+        """Draws of the start state: the dataset's, else the env's. None with neither."""
+        starts = None if self.dataset is None else self.dataset.start_observations()
+        if starts is None and self.has_env:
+            starts, self._last_obs = environments.draw_starts(self.env), None
+        return starts
+
     def _log_rollout(self, callback: BaseCallback) -> None:
         callback.on_rollout_end()
         self.dump_logs()
@@ -311,20 +328,24 @@ class Agent(BaseAlgorithm):
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
     ) -> tuple[Any, Any]:
+        self._publish()
         return self.policy.predict(observation, state, episode_start, deterministic)
 
     def action_probabilities(self, observation: Any) -> np.ndarray:
         """π(·|s) over discrete actions, for one observation or a batch."""
         batch, single = as_batch(observation, self.observation_space)
+        self._publish()
         return self.policy.probabilities(batch)[0 if single else slice(None)]
 
     def values(self, observation: Any) -> np.ndarray:
         """The learned V(s) in the env's reward units, for one observation or a batch."""
         batch, single = as_batch(observation, self.observation_space)
+        self._publish()
         return self._values(batch)[0 if single else slice(None)]
 
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the deterministic policy, scaling included, as `.onnx` or as `torch.export`'s `.pt2`."""
+        self._publish()
         export_policy(self.policy, path)
 
     @property

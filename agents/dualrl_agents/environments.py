@@ -42,6 +42,11 @@ def stacked(observations: Any) -> Any:
     return np.stack(observations, axis=-1) if isinstance(observations, tuple) else observations
 
 
+def draw_starts(env: VecEnv, count: int = 1000) -> Any:
+    draws = [stacked(env.reset()) for _ in range(math.ceil(count / env.num_envs))]
+    return map_leaves(lambda *leaves: np.concatenate(leaves), *draws)
+
+
 def step(env: VecEnv, observations: Any, actions: np.ndarray) -> tuple[Transitions, Any, np.ndarray, Any]:
     """Step `env`. Returns the transitions, the observations to act on next, the dones and the infos."""
     following, rewards, dones, infos = env.step(actions)

@@ -5,8 +5,14 @@ from dualrl_plugins.hookspecs import Factories, hookimpl
 
 @hookimpl
 def dualrl_solvers() -> Factories:
+    from dualrl_plugins.solvers.exact import Exact
+    from dualrl_plugins.solvers.gradient import FullGradient, OrthogonalGradient, SemiGradient
     from dualrl_plugins.solvers.policy_iteration import PolicyIteration
 
     return {
+        "exact": Exact,
+        "semi_gradient": SemiGradient,
+        "full_gradient": FullGradient,
+        "orthogonal": OrthogonalGradient,
         "policy_iteration": PolicyIteration,
     }

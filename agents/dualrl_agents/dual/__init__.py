@@ -1,0 +1,1 @@
+"""The agents that optimise a dual objective."""

@@ -1,0 +1,1 @@
+"""The Dual-V*, Dual-Q* and IL-Q* objectives, on tables and on networks."""

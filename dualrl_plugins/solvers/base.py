@@ -1,0 +1,52 @@
+"""The interface between dual objectives and the solvers that optimise them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor
+
+
+class Losses(NamedTuple):
+    """Scalars whose gradients add up to the full gradient of an agent's objective."""
+
+    current: Tensor
+    """The part that flows through V(s) and Q(s, a). On its own it gives the semi-gradient."""
+    successor: Tensor
+    """The part that flows through V(s')."""
+    auxiliary: Tensor
+    """What is learned beside the dual variable: the regressed backup and the policy."""
+
+
+class DualProblem(ABC):
+    """An agent's objective on its data, whether its variables are tables or networks."""
+
+    @abstractmethod
+    def losses(self, *, through_successors: bool = True) -> Losses:
+        """The losses on the next batch. Without `through_successors`, `successor` has no gradient."""
+
+    @abstractmethod
+    def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
+        """The gradient of `loss`, one tensor for each parameter."""
+
+    @abstractmethod
+    def apply(self, gradients: Sequence[Tensor]) -> None:
+        """Take one optimiser step."""
+
+    def descend(self, loss: Tensor) -> None:
+        self.apply(self.gradients(loss))
+
+
+class DualSolver(ABC):
+    """Optimises the objective of `DualV`, `DualQ` or `ILQ`."""
+
+    follows_flow: ClassVar[bool] = False
+    """Whether it solves the stated problem, whose weights are occupancy ratios d/d^O.
+
+    A solver that drops or alters the gradient through V(s') finds policy ratios π/μ instead, and needs
+    the start term telescoped.
+    """
+
+    @abstractmethod
+    def step(self, problem: DualProblem) -> None:
+        """Make one update."""

@@ -1,0 +1,16 @@
+"""The dual solver that needs no gradient steps."""
+
+from dualrl_plugins.dual.tables import TableProblem
+from dualrl_plugins.solvers.base import DualProblem, DualSolver
+from dualrl_plugins.tabular.solve import solve
+
+
+class Exact(DualSolver):
+    """Solves the program on the data's empirical MDP, by `solve`. For tables only."""
+
+    follows_flow = True
+
+    def step(self, problem: DualProblem) -> None:
+        if not isinstance(problem, TableProblem):
+            raise ValueError("The exact solver needs TabularPolicy.")
+        problem.adopt(solve(**problem.program()))
