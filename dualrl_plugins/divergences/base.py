@@ -41,8 +41,8 @@ class Divergence(ABC):
 
     def derivatives(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """f'(x) and f''(x), for x > 0."""
-        with torch.enable_grad():
-            x = x.detach().requires_grad_()
+        with torch.inference_mode(False), torch.enable_grad():
+            x = x.detach().clone().requires_grad_()
             (slope,) = torch.autograd.grad(self.f(x).sum(), x, create_graph=True)
             (curvature,) = torch.autograd.grad(slope.sum(), x)
         return slope.detach(), curvature
