@@ -63,7 +63,7 @@ class DualQNetworks(NetworkProblem):
                 if self.discrete: scalars.entropy = H.get("l",1)*scalars.alpha
                 else: scalars.entropy = min(max(scalars.entropy*math.exp(-0.01*(float(policy.log_std.mean())-H.get("ls",-1.42))),1e-6),1)
         estimates = Estimates(values, taken, successor, self._start_term())
-        return Losses(*dual_losses(estimates, weights, self._mass * scalars.alpha), auxiliary)
+        return Losses(*dual_losses(estimates, weights, self._mass * scalars.alpha, follows_flow=self.objective.follows_flow), auxiliary)
 
 
 def _ascending(x: Tensor) -> Tensor:

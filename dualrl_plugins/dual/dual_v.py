@@ -36,6 +36,7 @@ class DualVNetworks(NetworkProblem):
         successor = self._successor(batch, through_successors)
         values = self._values(features, fast=True)
         backups = self.backup(features, batch.actions, fast=True).squeeze(1)
+        if H.get("duel"): backups = values.detach() + H["duel"]*backups
         with torch.no_grad():
             targets = batch.rewards + successor
             weights = self.weighting((backups - values) / self.scalars.alpha)
@@ -43,8 +44,10 @@ class DualVNetworks(NetworkProblem):
             self._adapt_alpha(weights)
         estimates = Estimates(values, values, successor, self._start_term())
         regression = functional.mse_loss(backups, targets)
-        extraction = self._extraction_loss(features, batch.actions, weights, values.detach())
-        return Losses(*dual_losses(estimates, weights, self._mass), regression + extraction)
+        if H.get("sharp"): weights_ = weights**H["sharp"]
+        else: weights_ = weights
+        extraction = self._extraction_loss(features, batch.actions, weights_, values.detach())
+        return Losses(*dual_losses(estimates, weights, self._mass, follows_flow=self.objective.follows_flow), regression + extraction)
 
     def _adapt_alpha(self, weights: Tensor) -> None:
         """α is the multiplier of the constraint E[f(w)] ≤ budget, which is free of the reward's scale."""
@@ -54,4 +57,7 @@ class DualVNetworks(NetworkProblem):
 
     def _extraction_loss(self, features: Tensor, actions: Tensor, weights: Tensor, values: Tensor) -> Tensor:
         policy = self.actor.forward(features, fast=True)
+        if H.get("dpg") and not self.discrete:
+            q = self.backup(features, policy.raw_mean.tanh(), fast=True, frozen=True).mean()*H.get("duel",1)
+            return policy.log_prob(actions) @ (weights / -len(weights)) - H["dpg"]*q/self.scalars.alpha
         return policy.log_prob(actions) @ (weights / -len(weights))

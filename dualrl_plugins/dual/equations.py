@@ -24,17 +24,20 @@ class Estimates(NamedTuple):
     start: Tensor | None  # (1 - γ)·E_d0[V], or None to telescope it into E_dO[V(s) - γ·V(s')]
 
 
-def dual_losses(estimates: Estimates, weights: Tensor, mass: Tensor) -> tuple[Tensor, Tensor]:
+def dual_losses(
+    estimates: Estimates, weights: Tensor, mass: Tensor, *, follows_flow: bool
+) -> tuple[Tensor, Tensor]:
     """Two scalars, whose gradients are those of L through (s, a) and through s'.
 
     `weights` is f*'((B - X)/α), and `mass` is d^O. L is linear in B given the weights, so a sampled s'
-    is unbiased here as long as the weights come from its expectation.
+    is unbiased here as long as the weights come from its expectation. Unless the solver `follows_flow`,
+    the telescoped term's V(s') is a constant.
     """
     value, anchor, successor, start = estimates
     weighted = weights * mass
-    if start is None:
-        return mass @ value - weighted @ anchor, (weighted - mass) @ successor
-    return start - weighted @ anchor, weighted @ successor
+    if start is not None:
+        return start - weighted @ anchor, weighted @ successor
+    return mass @ value - weighted @ anchor, (weighted - mass if follows_flow else weighted) @ successor
 
 
 def soft_value(action_values: Tensor, log_policy: Tensor, entropy: float) -> Tensor:

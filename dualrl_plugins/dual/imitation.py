@@ -72,7 +72,7 @@ class ILQNetworks(DualVNetworks):
             weights = self._cloning(errors * (self.scalars.value_unit / self._alpha))
             self._latest = (values.detach(), errors, weights)
         # The true start term would pay for staying alive, since the demonstrations' mass is 1.
-        return Losses(*dual_losses(Estimates(values, taken, successor, None), weights, self._mass), regression)
+        return Losses(*dual_losses(Estimates(values, taken, successor, None), weights, self._mass, follows_flow=self.objective.follows_flow), regression)
 
     def _mixed(self, expert: Batch) -> Batch:
         scalars, gamma, half = self.scalars, self.objective.gamma, self.batches.size // 2

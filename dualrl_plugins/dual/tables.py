@@ -115,7 +115,7 @@ class TableProblem(DualProblem):
             self._start_from_plain_optimum()
         self._fresh = False
         estimates, errors = self._estimate(through_successors)
-        current, successor = dual_losses(estimates, self._weighting(errors / self.alpha), self._mass)
+        current, successor = dual_losses(estimates, self._weighting(errors / self.alpha), self._mass, follows_flow=self.objective.follows_flow)
         return Losses(current, successor, current.new_zeros(()))
 
     def _start_from_plain_optimum(self) -> None:

@@ -19,6 +19,7 @@ from dualrl_plugins.replay import Replay, Transitions
 from dualrl_plugins.spaces import Indexer
 from dualrl_plugins.tabular.empirical import Counts, EmpiricalModel
 from dualrl_plugins.tabular.iteration import optimise
+from dualrl_plugins.tabular.mdp import TabularMDP
 
 
 class ILQ(DualAgent):
@@ -90,7 +91,14 @@ class ImitationTables(TableLearner):
         self._supplied = agent.supplementary is not None
 
     def _count(self, rows: Transitions, counts: Counts) -> None:
-        counts.add(rows._replace(rewards=None), self.policy)
+        """In place of rewards, other data counts the steps that end where a demonstration ended."""
+        goals = None if counts is self._given else rows.terminations & self._is_goal(rows.next_observations)
+        counts.add(rows._replace(rewards=goals), self.policy)
+
+    def _is_goal(self, observations: Any) -> np.ndarray:
+        demonstrations: Any = self.agent.dataset
+        endings = demonstrations.next_observations[demonstrations.terminations]
+        return np.isin(self.policy.index(observations), self.policy.index(endings))
 
     def _model(self, counts: Counts) -> EmpiricalModel:
         model = EmpiricalModel(self._given, self.agent.gamma)
@@ -105,14 +113,21 @@ class ImitationTables(TableLearner):
         away = ~self._given.visits.any(axis=1)
         if not away.any():
             return
-        pairs = away.repeat(self.policy.n_actions)
-        chances, seen, worst = counts.means()[0][pairs], counts.visits[away] > 0, -1 / (1 - gamma)
-        # An episode that ends away from the expert never gets back. Nor does an untried action.
-        lost = (1 - chances.sum(axis=1)).reshape(seen.shape)
-        values, table, _ = optimise(chances[:, away], -1 + gamma * lost * worst, gamma, ends=True)
+        chances, goals = counts.means()
+        chances, goals, worst = chances[away.repeat(self.policy.n_actions)], goals[away], -1 / (1 - gamma)
+        # An episode that ends elsewhere than the expert's never gets back. Nor does an untried action.
+        lost = (1 - chances.sum(axis=1)).reshape(goals.shape) - goals
+        rejoining = (chances[:, ~away] @ self._progress()).reshape(goals.shape)
+        values, table, _ = optimise(chances[:, away], -1 + gamma * (lost * worst + rejoining), gamma, ends=True)
         hopeful = values > 0.999 * worst
         self.policy.table[np.flatnonzero(away)[hopeful]] = table[hopeful]
         self.policy.state_values[away] = values
+
+    def _progress(self) -> np.ndarray:
+        """Half the steps left from each expert state, negated, so that it pays to rejoin further along."""
+        model = self.problem.model
+        steps = TabularMDP(model.mdp.transitions, np.ones(model.seen.shape), model.mdp.initial, model.mdp.terminations)
+        return -0.5 * steps.evaluate(self.policy.table[model.states], self.agent.gamma)
 
     def rewards(self) -> np.ndarray:
         """(S, A). On the expert's pairs, what makes the learned values and policy soft-optimal."""
