@@ -1,6 +1,7 @@
 """Finds plugins and looks up their parts by name. A plugin that fails takes no other with it."""
 
 import functools
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -52,6 +53,7 @@ class Host:
         self._plugins: dict[str, Plugin] = {}
         self._parts: dict[str, list[Part]] = {}
         self._envs_registered: set[str] = set()
+        self._env_owners: dict[str, Plugin] = {}
         for entry in entry_points(group="dualrl"):
             plugin = Plugin(entry.name, entry.dist.name if entry.dist else None)
             with self._reporting(plugin):
@@ -96,11 +98,35 @@ class Host:
         return sorted({part.name for part in self.parts(kind)})
 
     def register_envs(self) -> None:
+        import gymnasium
+
         for hook in self._manager.hook.dualrl_envs.get_hookimpls():
             if hook.plugin_name not in self._envs_registered:
                 self._envs_registered.add(hook.plugin_name)
-                with self._reporting(self._plugins[hook.plugin_name]):
+                plugin, known = self._plugins[hook.plugin_name], set(gymnasium.registry)
+                with self._reporting(plugin):
                     hook.function()
+                self._env_owners |= dict.fromkeys(gymnasium.registry.keys() - known, plugin)
+
+    def envs(self) -> list[tuple[str, Plugin]]:
+        """Each plugin's env ids: those that its hook registers, and those whose code is in its package."""
+        import gymnasium
+
+        self.register_envs()
+        packages = {
+            hook.function.__module__.partition(".")[0]: self._plugins[hook.plugin_name]
+            for hook in self._manager.hook.dualrl_envs.get_hookimpls()
+        }
+        found = []
+        for env_id, spec in gymnasium.registry.items():
+            code = (
+                spec.entry_point
+                if isinstance(spec.entry_point, str)
+                else getattr(spec.entry_point, "__module__", "")
+            )
+            if plugin := self._env_owners.get(env_id) or packages.get(re.split("[.:]", code)[0]):
+                found.append((env_id, plugin))
+        return found
 
     @contextmanager
     def _reporting(self, plugin: Plugin) -> Iterator[None]:

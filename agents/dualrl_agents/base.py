@@ -18,8 +18,8 @@ from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from dualrl_agents import checkpoints, environments, settings
-from dualrl_agents.archive import Location
 from dualrl_agents.options import Options
+from dualrl_plugins.archive import Location
 from dualrl_plugins.checks import check_count
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.export import export_policy

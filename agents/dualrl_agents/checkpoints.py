@@ -4,8 +4,8 @@ import dataclasses
 from collections import deque
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dualrl_agents import archive, settings
-from dualrl_plugins import registry
+from dualrl_agents import settings
+from dualrl_plugins import archive, registry
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.replay import Transitions
 from dualrl_plugins.spaces import space_from_json, space_to_json

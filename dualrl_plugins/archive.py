@@ -44,7 +44,7 @@ def read(location: Location) -> dict[str, Any]:
     ):
         location = _with_suffix(location)
     try:
-        with zipfile.ZipFile(location) as archive:  # type: ignore[call-overload]
+        with zipfile.ZipFile(location) as archive:
             if DESCRIPTION not in archive.namelist():
                 raise ValueError(f"{location} is not a dualrl model: it has no {DESCRIPTION}.")
             description = json.loads(_member(archive, DESCRIPTION))
@@ -68,6 +68,11 @@ def read(location: Location) -> dict[str, Any]:
         TypeError,
     ) as error:
         raise ValueError(f"{location} is damaged, or is not a dualrl model: {error}") from error
+
+
+def is_model(path: Path) -> bool:
+    """Whether `path` is one of these files, and not missing or, say, Stable-Baselines3's own."""
+    return zipfile.is_zipfile(path) and zipfile.Path(path, DESCRIPTION).exists()
 
 
 def _member(archive: zipfile.ZipFile, name: str) -> bytes:

@@ -1,0 +1,3 @@
+from dualrl_plugins.cli import main
+
+main()

@@ -1,0 +1,23 @@
+"""Envs from their ids."""
+
+import gymnasium as gym
+
+from dualrl_plugins import registry
+from dualrl_plugins.runs.settings import Settings
+
+
+def make_env(env_id: str, arguments: Settings | None = None) -> gym.Env:
+    registry.register_envs()
+    try:
+        return gym.make(env_id, **arguments or {})
+    except (gym.error.Error, TypeError) as error:
+        raise ValueError(f"Cannot make the env {env_id!r}: {error}") from error
+
+
+def discretized(env: gym.Env, home: gym.Env | None) -> gym.Env:
+    """`env` as a policy from `home` sees it: binned, if `env` is continuous and `home` has `discretize`."""
+    if home is None or not hasattr(home.unwrapped, "discretize"):
+        return env
+    if not isinstance(env.observation_space, gym.spaces.Box):
+        return env
+    return gym.wrappers.TransformObservation(env, home.unwrapped.discretize, home.observation_space)

@@ -1,0 +1,142 @@
+"""What happens between a run's timesteps: metrics, evaluations, checkpoints and stopping."""
+
+import signal
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+
+from dualrl_plugins.evaluation import evaluate
+from dualrl_plugins.runs.folder import CPU, WALL, Row, RunFolder
+
+EVALUATION_SEED = 1_000_000  # apart from the seeds that training uses
+RETRY_SECONDS = 5.0
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def can_resume(agent: Any) -> bool:
+    """Stable-Baselines3's own files hold pickles, which are never loaded."""
+    return type(agent).save is not BaseAlgorithm.save
+
+
+class Supervisor(BaseCallback):
+    """A step's row is written before its checkpoint, so a resumed run neither skips nor repeats one."""
+
+    model: Any
+
+    def __init__(self, config: Any, eval_env: gym.Env | None, folder: RunFolder | None, last: Row) -> None:
+        super().__init__()
+        self.config, self.eval_env, self.folder, self.row = config, eval_env, folder, last
+        self.stop_signal: int | None = None
+        self._spent = last.get(WALL, 0.0), last.get(CPU, 0.0)
+
+    def record(self, metrics: dict[str, float], step: int) -> None:
+        self.row = {"step": step, **metrics}
+        if self.folder is not None:
+            self.folder.append(self.row)
+
+    def _on_training_start(self) -> None:
+        self._plan()
+        self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
+        self._started = time.perf_counter(), time.process_time()
+
+    def _on_training_end(self) -> None:
+        wall, cpu = time.perf_counter() - self._started[0], time.process_time() - self._started[1]
+        self._spent = self._spent[0] + wall, self._spent[1] + cpu
+
+    def _plan(self) -> None:
+        step, log_every, eval_every = self.model.num_timesteps, self.config.log_every, self.config.eval_every
+        self._next_eval = (step // eval_every + 1) * eval_every if eval_every else float("inf")
+        self._next_row = min((step // log_every + 1) * log_every, self._next_eval)
+
+    def _on_step(self) -> bool:
+        row_due, save_due = self.num_timesteps >= self._next_row, time.monotonic() >= self._next_checkpoint
+        if not (row_due or save_due or self.stop_signal) or self.num_timesteps >= self.config.timesteps:
+            return True
+        self._on_training_end()  # what follows is not learning, so the clocks stop
+        if row_due:
+            self.dump(self.config.eval_episodes if self.num_timesteps >= self._next_eval else 0)
+            self._plan()
+        stop_signal = self.stop_signal
+        if self.folder is not None and can_resume(self.model) and (save_due or stop_signal):
+            (self.save if stop_signal else self._checkpoint)(self.folder)
+        if save_due:
+            self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
+        self._started = time.perf_counter(), time.process_time()
+        if stop_signal:
+            saved = self.folder is not None and can_resume(self.model)
+            advice = " The run is saved: add --resume to go on." if saved else ""
+            raise Interrupted(f"Stopped at timestep {self.num_timesteps:,}.{advice}", stop_signal)
+        return True
+
+    def dump(self, n_episodes: int) -> None:
+        """Write a row of metrics, with an evaluation if `n_episodes` is above 0."""
+        metrics = dict(zip((WALL, CPU), self._spent, strict=True))
+        if n_episodes and self.eval_env is not None:
+            seed = EVALUATION_SEED + self.config.seed
+            metrics |= evaluate(self.model, self.eval_env, n_episodes, seed=seed).metrics()
+        for name, value in metrics.items():
+            self.model.logger.record(name, value)
+        self.model.dump_logs()
+
+    def _write(self, path: Path) -> None:
+        online = can_resume(self.model) and getattr(self.model, "online", False)
+        self.model.save(path, include=["replay_buffer"] if online else None)
+
+    def _checkpoint(self, folder: RunFolder) -> None:
+        try:
+            folder.flush()
+            self._write(folder.model)
+        except OSError as error:
+            warnings.warn(
+                f"No checkpoint could be written ({error.strerror}). Learning goes on.", stacklevel=1
+            )
+
+    def save(self, folder: RunFolder) -> None:
+        """Write the model, if need be to the temporary directory, or else wait until there is room."""
+        while True:
+            try:
+                self._write(folder.model)
+                return
+            except OSError as error:
+                problem = f"{folder.model} could not be written ({error.strerror})."
+            try:
+                self._write(rescue := Path(tempfile.mkdtemp(prefix="dualrl-"), "model.zip"))
+            except OSError:
+                warnings.warn(f"{problem} Make room: the run waits, and saves once it can.", stacklevel=1)
+                time.sleep(RETRY_SECONDS)
+            else:
+                raise OSError(f"{problem} It is safe at {rescue}: make room, move it there, and --resume.")
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """SIGINT and SIGTERM stop the run between two timesteps. A second Ctrl-C stops it at once."""
+
+        def request_stop(number: int, _frame: Any) -> None:
+            if self.stop_signal == number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.stop_signal = number
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+        previous = {number: signal.signal(number, request_stop) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)

@@ -1,0 +1,106 @@
+"""Runs a sweep and reports on it."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+from tqdm import tqdm
+
+from dualrl_plugins.checks import check_count
+from dualrl_plugins.runs.folder import RunFolder, write_text
+from dualrl_plugins.runs.settings import Source, read_settings
+from dualrl_plugins.sweeps import executors
+from dualrl_plugins.sweeps.grid import Job, expand
+from dualrl_plugins.sweeps.results import Results, Run
+from dualrl_plugins.sweeps.worker import Failure
+
+
+def sweep(
+    config: Source,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    threads: int = 1,
+    scheduler: str | None = None,
+    metrics: Sequence[str] | None = None,
+    report: bool = True,
+    progress_bar: bool = False,
+) -> Results:
+    """Run all that a mapping or a TOML file describes. Finished runs are skipped, and others resumed.
+
+    Args:
+        out: the folder for the runs, if the config names none.
+        workers: how many local processes to use. By default they fill the cores. 0 uses this process.
+        threads: how many each run may use.
+        scheduler: the address of a Dask scheduler, whose workers must see `out` and the data.
+        metrics: what to compare, if the config does not say.
+        report: whether to write the table and the curves into `out`.
+    """
+    settings, threads = read_settings(config), check_count("threads", threads)
+    if workers is not None and scheduler is not None:
+        raise ValueError("workers counts local processes. With a scheduler, the cluster's workers are used.")
+    workers = (
+        max(usable_cores() // threads, 1) if workers is None else check_count("workers", workers, least=0)
+    )
+    named, listed = settings.pop("out", None), settings.pop("metrics", [])
+    if not isinstance(metrics := metrics or listed, list | tuple) or not all(
+        isinstance(name, str) for name in metrics
+    ):
+        raise ValueError(f"metrics must be a list of names, not {metrics!r}.")
+    if not isinstance(out := out or named, str | os.PathLike):
+        raise ValueError("A sweep needs a folder for its runs: give --out, or `out` in its config.")
+    out = Path(out).expanduser().absolute()
+    jobs = expand(settings, out)
+    runs = {job.settings["out"]: job.settings for job in jobs}
+    # Seed by seed, so that a sweep that is stopped early has compared every method.
+    pending = sorted(
+        (run for folder, run in runs.items() if not RunFolder(folder).result.exists()),
+        key=lambda run: run["seed"],
+    )
+    out.mkdir(parents=True, exist_ok=True)
+    if scheduler is not None:
+        outcomes = executors.on_cluster(pending, threads, scheduler)
+    elif workers:
+        outcomes = executors.on_this_machine(pending, threads, workers)
+    else:
+        outcomes = executors.in_this_process(pending, threads)
+    with closing(outcomes):
+        done = len(runs) - len(pending)
+        failures = dict(
+            iter(tqdm(outcomes, total=len(runs), initial=done, unit="run", disable=not progress_bar))
+        )
+
+    results = Results([_outcome(job, failures.get(job.settings["out"])) for job in jobs], metrics)
+    if report:
+        _report(results, out)
+    return results
+
+
+def _outcome(job: Job, failure: Failure) -> Run:
+    folder, error = RunFolder(job.settings["out"]), None
+    if (result := folder.read_result()) is None:
+        failure = failure or {"error": f"Its worker and this machine do not share {folder.path}."}
+        write_text(folder.path / "error.txt", failure.get("traceback", error := failure["error"]))
+    else:
+        (folder.path / "error.txt").unlink(missing_ok=True)
+    return Run(job.task, job.method, job.settings["seed"], folder, result, error)
+
+
+def _report(results: Results, out: Path) -> None:
+    from dualrl_plugins.plots.style import file_stem, save_figure
+
+    write_text(out / "summary.md", results.table() + "\n")
+    for metric in results.shown or results.metrics()[:1]:
+        try:
+            save_figure(results.figure(metric), out / f"{file_stem(metric)}.png")
+        except ValueError as error:
+            warnings.warn(str(error), stacklevel=3)
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, which under Slurm or `taskset` are not all of them."""
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()

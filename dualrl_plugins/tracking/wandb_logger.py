@@ -1,0 +1,71 @@
+"""Tracking with Weights & Biases."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import wandb
+from PIL import Image
+
+from dualrl_plugins.tracking.base import Logger, TrackingWarning
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+STEP = "global_step"  # wandb drops rows whose own step goes backwards, as it does in a second `learn`
+
+
+class WandbLogger(Logger):
+    """Logs the config, the metrics, value maps and the model. Keyword arguments go to `wandb.init`.
+
+    A run that is already active is used, and left open. Where wandb cannot be reached within
+    `timeout` seconds, the run is recorded offline, for `wandb sync` to upload later.
+    """
+
+    def __init__(self, project: str | None = None, *, timeout: float = 30.0, **arguments: Any) -> None:
+        super().__init__()
+        self.timeout, self.arguments = timeout, {"project": project, **arguments}
+        self.run: Any = None
+
+    def start(self, config: dict[str, Any]) -> None:
+        self._owns_run = wandb.run is None
+        self.run = self._init() if self._owns_run else wandb.run
+        # What the user or a sweep has set stays as it is.
+        self.run.config.setdefaults(config)
+        self.run.define_metric(STEP, hidden=True)
+        self._defined = {STEP}
+
+    def _init(self) -> Any:
+        # The last upload holds the model, so it gets longer. What it leaves stays on disk.
+        settings = {"init_timeout": self.timeout, "finish_timeout": 4 * self.timeout}
+        arguments: dict[str, Any] = {"settings": settings} | self.arguments
+        if self.run is not None and self.model.num_timesteps:  # `learn` goes on where it stopped
+            arguments |= {"id": self.run.id, "resume": "allow"}
+        try:
+            return wandb.init(**arguments)
+        except wandb.Error as error:
+            arguments["mode"] = "offline"
+            run = wandb.init(**arguments)
+            message = f"wandb did not start ({error}), so the run is recorded offline. "
+            warnings.warn(f"{message}To upload it: wandb sync {Path(run.dir).parent}", TrackingWarning, 2)
+            return run
+
+    def log(self, metrics: dict[str, Any], step: int) -> None:
+        for name in metrics.keys() - self._defined:  # one by one: a user's own metrics keep their axis
+            self.run.define_metric(name, step_metric=STEP)
+            self._defined.add(name)
+        self.run.log(metrics | {STEP: step})
+
+    def log_figure(self, name: str, figure: "Figure", step: int) -> None:
+        figure.savefig(png := io.BytesIO(), format="png")
+        self.run.log({f"figures/{name}": wandb.Image(Image.open(png)), STEP: step})
+
+    def log_model(self, path: Path) -> None:
+        artifact = wandb.Artifact(f"model-{self.run.id}", type="model")
+        artifact.add_file(str(path))
+        self.run.log_artifact(artifact)
+
+    def close(self) -> None:
+        if self._owns_run:
+            self.run.finish()
