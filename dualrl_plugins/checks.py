@@ -4,6 +4,10 @@ import math
 from numbers import Integral, Real
 
 
+class DivergenceError(RuntimeError):
+    """Training blew up. The agent holds its last good state."""
+
+
 def check_number(
     name: str, value: object, low: float = 0.0, high: float = math.inf, *, open_low: bool = False
 ) -> float:

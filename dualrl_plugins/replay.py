@@ -84,6 +84,12 @@ class Replay:
     def sample(self, size: int, rng: np.random.Generator) -> Transitions:
         return self.take(torch.as_tensor(rng.integers(len(self), size=size), device=self._device))
 
+    def slots_by_age(self, ages: Tensor) -> Tensor:
+        """Where rows lie that are `ages` rows older than the newest. A dataset's are the oldest."""
+        n_rows = len(self)
+        collected = self.n_offline + (self._n_written - 1 - ages) % self._capacity
+        return torch.where(ages < n_rows - self.n_offline, collected, n_rows - 1 - ages)
+
     def collected(self) -> Transitions | None:
         """The rows that came through `add`, oldest first, as NumPy arrays."""
         kept = len(self) - self.n_offline

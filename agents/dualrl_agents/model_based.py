@@ -1,12 +1,14 @@
 """Agents that learn a model of the env and plan in it: CDPO and PSRL."""
 
 import copy
+import os
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.type_aliases import GymEnv
 
 from dualrl_agents.base import Agent
@@ -20,6 +22,7 @@ from dualrl_plugins.schedules import Schedule
 from dualrl_plugins.solvers.planner import Planner
 
 P = TypeVar("P", bound=Part)
+LEAST_REFILL = 1000  # rows that an agent loaded without its data collects before its networks learn again
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +30,8 @@ class ModelBasedOptions(Options):
     model: str | Model = "auto"
     """A registered name or an instance. "auto" is `dirichlet` for tables, else `ensemble`."""
     solver: str | Planner = "auto"
-    """A registered name or an instance. "auto" is `policy_iteration` for tables, else `dyna`."""
+    """A registered name or an instance. "auto" is `policy_iteration` for tables. For networks it is
+    `backprop`, or `dyna` with Discrete actions."""
     replan_every: int | None = None
     """Timesteps between replannings. None leaves it to the solver and the model."""
     learning_starts: int | None = None
@@ -68,6 +72,7 @@ class ModelBasedAgent(Agent):
 
     options_class = ModelBasedOptions
     _regret_of: Regret | None = None
+    _planned_with: Any = None  # the state of `rng` at the latest replanning, if acting needs its dynamics
 
     def _plan(self) -> None:
         """Ask the planner for updates against dynamics from the model, which has just been fitted."""
@@ -87,7 +92,8 @@ class ModelBasedAgent(Agent):
         self._rate = None if rate is None else Schedule("learning_rate", rate)
         self._update_context()
         self.model = self._part("model", Model, "dirichlet", "ensemble")  # type: ignore[type-abstract]
-        self.planner = self._part("solver", Planner, "policy_iteration", "dyna")  # type: ignore[type-abstract]
+        neural = "dyna" if isinstance(self.action_space, spaces.Discrete) else "backprop"
+        self.planner = self._part("solver", Planner, "policy_iteration", neural)  # type: ignore[type-abstract]
         self._until_replan, self._regret = 0, 0.0
         self._observe_dataset()
 
@@ -166,10 +172,21 @@ class ModelBasedAgent(Agent):
     def _replan(self) -> None:
         self._update_context()
         self.model.stale = False
+        if not self.planner.tabular:
+            self.context.period = self._period()
+        if self.planner.acts_with_model:
+            self._planned_with = self.rng.bit_generator.state
         self.model.fit()
         self._plan()
         self._n_updates += 1
         self._until_replan = self.options.replan_every or self.planner.replan_every
+
+    def _period(self) -> int:
+        period = self.options.replan_every or self.planner.replan_every
+        if not self.online:
+            return period
+        refilling = len(self.replay) < min(self.context.n_observed, self.options.buffer_size, LEAST_REFILL)
+        return 0 if refilling else max(period, self.n_envs)
 
     def _update_context(self) -> None:
         context = self.context
@@ -185,6 +202,21 @@ class ModelBasedAgent(Agent):
         batch, single = as_batch(observation, self.observation_space)
         actions = self.planner.act(batch, None if deterministic else self.policy.rng)
         return actions[0] if single else actions, state
+
+    def action_probabilities(self, observation: Any) -> np.ndarray:
+        self._check_policy_acts("has no action probabilities to give")
+        return super().action_probabilities(observation)
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        self._check_policy_acts("has no policy to export")
+        super().export(path)
+
+    def _check_policy_acts(self, refusal: str) -> None:
+        if self.planner.acts_with_model:
+            raise ValueError(
+                f"The solver {type(self.planner).__name__} searches the model for each action, so it "
+                f"{refusal}. Use predict, or train with solver='dyna' or 'backprop'."
+            )
 
     def _values(self, observations: Any) -> np.ndarray:
         return self.planner.values(observations)
@@ -213,12 +245,17 @@ class ModelBasedAgent(Agent):
             "model": self.model.state_dict(),
             "planner": self.planner.state_dict(),
             "counters": [self.context.n_observed, self._until_replan, self._regret],
+            "planned_with": self._planned_with,
             "planned_online": self.context.online,
             "dataset": self._dataset_checksum(),
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
+        self._planned_with = state["planned_with"]
+        if self._planned_with is not None and self._n_updates:  # hand the planner the same dynamics again
+            self.rng.bit_generator.state, self.context.online = self._planned_with, state["planned_online"]
+            self._plan()
         self.planner.load_state_dict(state["planner"])
         self.context.n_observed, self._until_replan, self._regret = state["counters"]
         self.context.online, self.model.stale = state["planned_online"], False
@@ -241,7 +278,8 @@ class CDPO(ModelBasedAgent):
 
     def _plan(self) -> None:
         options, eta = self.options, self._eta(self._current_progress_remaining)
-        reference = self.model.reference(optimistic=options.reference == "optimistic" and self.online)
+        reference = self.model.reference(optimistic=options.reference == "optimistic" and self.context.online)
+        self.context.n_phases = options.referential + (options.conservative and eta > 0)
         if options.referential:
             self.planner.referential_update(reference)
         if options.conservative and eta > 0:

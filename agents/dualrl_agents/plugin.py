@@ -5,6 +5,6 @@ from dualrl_plugins.hookspecs import Factories, hookimpl
 
 @hookimpl
 def dualrl_agents() -> Factories:
-    from dualrl_agents import CDPO, ILQ, PSRL, DualQ, DualV
+    from dualrl_agents import CDPO, HUCRL, ILQ, PSRL, DualQ, DualV
 
-    return {"dual-v": DualV, "dual-q": DualQ, "il-q": ILQ, "cdpo": CDPO, "psrl": PSRL}
+    return {"dual-v": DualV, "dual-q": DualQ, "il-q": ILQ, "cdpo": CDPO, "psrl": PSRL, "hucrl": HUCRL}

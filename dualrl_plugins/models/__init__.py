@@ -6,5 +6,6 @@ from dualrl_plugins.hookspecs import Factories, hookimpl
 @hookimpl
 def dualrl_models() -> Factories:
     from dualrl_plugins.models.dirichlet import Dirichlet
+    from dualrl_plugins.models.ensemble import Ensemble
 
-    return {"dirichlet": Dirichlet}
+    return {"dirichlet": Dirichlet, "ensemble": Ensemble}

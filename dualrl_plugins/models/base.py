@@ -11,10 +11,12 @@ if TYPE_CHECKING:
 
     from dualrl_plugins.replay import Replay, Transitions
 
+FULL_PACE_ROWS, LEAST_PACE = 2000, 0.25
+
 
 @dataclass(kw_only=True)
 class Context:
-    """What a model-based agent lends its parts. It keeps the last four fields up to date."""
+    """What a model-based agent lends its parts. It keeps the fields with defaults up to date."""
 
     policy: Any
     """The policy to improve in place. It has `observation_space` and `action_space`."""
@@ -33,6 +35,26 @@ class Context:
     """Where the envs stand now, as a NumPy batch. None offline."""
     n_observed: int = 0
     """How many transitions the model has been given, a dataset's included."""
+    period: int = 0
+    """The timesteps that this replanning has to serve, which set its budget. At 0, networks do not learn."""
+    n_phases: int = 1
+    """How many updates the planner is asked for in this replanning: 2 for CDPO's pair."""
+
+    @property
+    def pace(self) -> float:
+        """The share of their updates per step that networks make. A new row matters less among many."""
+        return min(max((FULL_PACE_ROWS / max(self.n_observed, 1)) ** 0.5, LEAST_PACE), 1.0)
+
+    def rate(self, default: float) -> float:
+        return default if self.learning_rate is None else self.learning_rate
+
+    def draw_slots(self, count: int) -> "torch.Tensor":
+        """Random slots of the replay. Online, newer rows are likelier: the policy goes where they are."""
+        import torch
+
+        shares = torch.rand(count, generator=self.generator, device=self.generator.device)
+        ages = (shares.square_() if self.online else shares) * len(self.replay)
+        return self.replay.slots_by_age(ages.long().clamp_(max=len(self.replay) - 1))
 
 
 class Part:

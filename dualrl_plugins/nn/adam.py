@@ -51,6 +51,12 @@ class Adam:
     def descend(self, loss: Tensor, learning_rate: float) -> None:
         self.step(self.gradients(loss), learning_rate)
 
+    def reset(self) -> None:
+        """Forget all past gradients."""
+        for tensors in self._state.values():
+            for tensor in tensors:
+                tensor.zero_()
+
     def state_dict(self) -> dict[str, Any]:
         return self._state
 

@@ -5,8 +5,11 @@ from dualrl_plugins.hookspecs import Factories, hookimpl
 
 @hookimpl
 def dualrl_solvers() -> Factories:
+    from dualrl_plugins.solvers.backprop import Backprop
+    from dualrl_plugins.solvers.dyna import Dyna
     from dualrl_plugins.solvers.exact import Exact
     from dualrl_plugins.solvers.gradient import FullGradient, OrthogonalGradient, SemiGradient
+    from dualrl_plugins.solvers.mpc import MPC
     from dualrl_plugins.solvers.policy_iteration import PolicyIteration
 
     return {
@@ -15,4 +18,7 @@ def dualrl_solvers() -> Factories:
         "full_gradient": FullGradient,
         "orthogonal": OrthogonalGradient,
         "policy_iteration": PolicyIteration,
+        "dyna": Dyna,
+        "backprop": Backprop,
+        "mpc": MPC,
     }

@@ -19,6 +19,8 @@ class Planner(Part, ABC):
     """The timesteps until the next replanning, unless the user says. Read after each one."""
     warmup = 1
     """How many transitions to have before the first, unless the user says. Until then actions are random."""
+    acts_with_model = False
+    """True if `act` searches the dynamics. After loading, the updates are repeated with a period of 0."""
 
     @abstractmethod
     def referential_update(self, dynamics: Any) -> None:

@@ -1,0 +1,201 @@
+"""A posterior over dynamics, held as an ensemble of probabilistic networks."""
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from torch import Tensor
+from torch.nn import functional
+
+from dualrl_plugins.checks import DivergenceError, check_count, check_number
+from dualrl_plugins.models.base import Model
+from dualrl_plugins.models.columns import Columns
+from dualrl_plugins.models.members import Known, Members, Reference, disagreement, predict
+from dualrl_plugins.models.units import Units
+from dualrl_plugins.nn.adam import Adam
+from dualrl_plugins.nn.stacked import StackedMLP
+from dualrl_plugins.replay import Transitions
+
+LEARNING_RATE = 3e-3
+BATCH_SIZE = 128  # for each member
+FOLDS_PER_MEMBER = 4
+MOST_HELD_OUT = 256  # rows that a member is checked on
+MOST_UPDATES, LEAST_FIRST_UPDATES = 10_000, 300
+CHECK_EVERY, PATIENCE = 500, 5
+WEIGHT_FLOOR = 0.05  # errors below this, in spreads, earn a row no more weight
+TERMINATION_WEIGHT = 4.0
+ONE_SIGMA = math.erf(2**-0.5)
+BLOWN_UP = 1e3  # a hold-out error, in spreads
+CHUNK = 100_000
+
+
+class Ensemble(Model):
+    """`n_members` networks, each predicting the change of state, the reward, their noise, and termination.
+
+    Each member holds out its own fold of the data, which measures its error and calibrates its noise.
+    `hidden` gives the layer widths, and None picks them by the size of the spaces. `optimism` scales the
+    bonus of the optimistic reference. `reward` and `termination`, if known, map tensors of observations,
+    actions and next observations, in the env's units, to one value for each row.
+    """
+
+    def __init__(
+        self,
+        n_members: int = 5,
+        hidden: Sequence[int] | None = None,
+        updates_per_step: float = 2.0,
+        optimism: float = 0.5,
+        reward: Known | None = None,
+        termination: Known | None = None,
+    ) -> None:
+        self.n_members = check_count("n_members", n_members, least=2)
+        self.hidden = None if hidden is None else [check_count("Each width in hidden", n) for n in hidden]
+        self.updates_per_step = check_number("updates_per_step", updates_per_step, open_low=True)
+        self.optimism = check_number("optimism", optimism)
+        for name, function in (("reward", reward), ("termination", termination)):
+            if not (function is None or callable(function)):
+                raise ValueError(f"{name} must be a function of (observations, actions, next_observations).")
+        self.reward, self.termination = reward, termination
+
+    def setup(self) -> None:
+        policy = self.context.policy
+        space = policy.observation_space
+        if not isinstance(space, spaces.Box) or is_image_space(space):
+            raise ValueError(
+                f"The ensemble model needs Box observations that are not images, not {space}. Use "
+                "TabularPolicy for Discrete ones, and Gymnasium's FlattenObservation for a Dict or a Tuple."
+            )
+        size = spaces.flatdim(space)
+        n_inputs = size + policy.actor.size
+        hidden = [64 if n_inputs <= 10 else 192] * 3 if self.hidden is None else self.hidden
+        self.network = StackedMLP(self.n_members, [n_inputs, *hidden, 2 * (size + 1) + 1]).to(policy.device)
+        self._adam = Adam(self.network.parameters(), betas=(0.9, 0.99), weight_decay=0.01)
+        self._states, self._targets = Columns(size), Columns(size + 2)
+        self._fitted = copy.deepcopy([self._states, self._targets])  # as they were at the last fit
+        self.calibration = torch.ones(size + 1, device=policy.device)
+        self._error, self._disagreement = 0.0, 0.0
+
+    def observe(self, transitions: Transitions) -> None:
+        for start in range(0, len(transitions.rewards), CHUNK):
+            rows = transitions.rows(slice(start, start + CHUNK))
+            states, following = (
+                part.reshape(len(part), -1).astype(float)
+                for part in (rows.observations, rows.next_observations)
+            )
+            self._states.add(np.concatenate([states, following]))
+            self._targets.add(np.column_stack([following - states, rows.rewards, rows.terminations]))
+
+    def fit(self) -> None:
+        n_fitted = self._fitted[1].count
+        n_new = self._targets.count - n_fitted
+        if n_new and self.context.period:
+            count = math.ceil(self.updates_per_step * self.context.pace * n_new)
+            count = count if n_fitted else max(count, LEAST_FIRST_UPDATES)
+            self.units = Units(self._states, self._targets, self.context.policy)
+            self._train(min(count, MOST_UPDATES))
+            self._fitted = copy.deepcopy([self._states, self._targets])
+
+    def reference(self, optimistic: bool) -> Reference:
+        return Reference(self, self.optimism if optimistic else 0.0, self._disagreement)
+
+    def sample(self, count: int | None, rng: np.random.Generator) -> Members:
+        return Members(self, rng.permutation(self.n_members)[:count].tolist())
+
+    def _train(self, count: int) -> None:
+        """Anneal the rate over `count` updates. A long fit keeps its best weights, and may stop early."""
+        rate, flat = self.context.rate(LEARNING_RATE), self.network.flat.data
+        best, least_error, waited = flat.clone(), math.inf, 0
+        for done in range(count):
+            self._adam.descend(self._loss(), rate * (1 - done / count))
+            if (count - done - 1) % CHECK_EVERY:
+                continue
+            error, disagreed, calibration = self._check()
+            if not error < BLOWN_UP:
+                flat.copy_(best)
+                self._adam.reset()
+                raise DivergenceError(
+                    f"The ensemble blew up: its hold-out error is {error:.3g} standard deviations. It is back "
+                    "at its last good weights, and the agent can be saved. Try a lower learning_rate."
+                )
+            waited += 1
+            if error < least_error:
+                best, least_error, waited = flat.clone(), error, 0
+                self._error, self._disagreement, self.calibration = error, disagreed, calibration
+            elif waited == PATIENCE:
+                break
+        flat.copy_(best)
+
+    def _loss(self) -> Tensor:
+        """Least squares, weighted by the inverse of the noise, which is itself fitted to |error|."""
+        slots = self.context.draw_slots(self.n_members * BATCH_SIZE).view(self.n_members, -1)
+        inputs, targets, ended = self._rows(slots)
+        means, noise, logits = predict(self.network.layers(), inputs)
+        errors = means - targets
+        losses = (
+            errors.square() / (2 * (noise.detach() + WEIGHT_FLOOR))
+            + noise
+            - errors.detach().abs() * noise.log()
+        ).sum(2)
+        if self.units.can_end:
+            surprise = functional.binary_cross_entropy_with_logits(logits, ended, reduction="none")
+            losses = losses + TERMINATION_WEIGHT * surprise
+        members = torch.arange(self.n_members, device=slots.device)[:, None]
+        return (losses * (slots % (FOLDS_PER_MEMBER * self.n_members) != members)).mean()
+
+    def held_out(self) -> Tensor:
+        """(members, rows): an even spread of the replay's slots that each member never trains on."""
+        n_rows, n_folds = len(self.context.replay), FOLDS_PER_MEMBER * self.n_members
+        stride = n_folds * math.ceil(n_rows / n_folds / MOST_HELD_OUT)
+        firsts = torch.arange(0, max(n_rows - self.n_members + 1, 1), stride)
+        return ((firsts + torch.arange(self.n_members)[:, None]) % n_rows).to(self.context.policy.device)
+
+    @torch.no_grad()
+    def _check(self) -> tuple[float, float, Tensor]:
+        """On held-out rows: the error, the disagreement, and the factor that makes ±noise cover 68%."""
+        inputs, targets, _ = self._rows(self.held_out())
+        layers = self.network.layers()
+        means, noise, _ = predict(layers, inputs)
+        errors = means - targets
+        ratios = (errors.abs() / noise).flatten(0, 1)
+        together = predict(layers, inputs.flatten(0, 1).expand(self.n_members, -1, -1))[0]
+        return (
+            float(errors.square().mean().sqrt()),
+            float(disagreement(together)[1].mean()),
+            ratios.quantile(ONE_SIGMA, dim=0),
+        )
+
+    def _rows(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Scaled inputs, scaled targets and terminations, whose leading axes are those of `slots`."""
+        rows = self.context.replay.take(slots.flatten())
+        inputs, targets = self.units.inputs(rows.observations, rows.actions), self.units.targets(rows)
+        shape = slots.shape
+        return inputs.view(*shape, -1), targets.view(*shape, -1), rows.terminations.view(shape).float()
+
+    def metrics(self) -> dict[str, float]:
+        return {"train/model_error": self._error, "train/disagreement": self._disagreement}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "weights": self.network.flat,
+            "adam": self._adam.state_dict(),
+            "columns": [vars(columns) for columns in (self._states, self._targets, *self._fitted)],
+            "calibration": self.calibration,
+            "figures": [self._error, self._disagreement],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict({"flat": state["weights"]})
+        self._adam.load_state_dict(state["adam"])
+        for columns, saved in zip(
+            (self._states, self._targets, *self._fitted), state["columns"], strict=True
+        ):
+            vars(columns).update(saved)
+        self.calibration.copy_(state["calibration"])
+        self._error, self._disagreement = state["figures"]
+        states, targets = self._fitted
+        if targets.count:
+            self.units = Units(states, targets, self.context.policy)

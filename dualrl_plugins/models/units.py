@@ -1,0 +1,67 @@
+"""Transitions, to and from the units that an ensemble's networks work in."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dualrl_plugins.models.columns import Columns
+from dualrl_plugins.nn.actors import DiscreteActor
+from dualrl_plugins.replay import Transitions
+
+# How far a prediction may go past the data, as a share of the data's range.
+STATE_MARGIN, REWARD_MARGIN = 0.5, 0.05
+
+
+class Units:
+    """Standardises each input, each change of state and the reward. A constant column stays constant.
+
+    `states` has the statistics of observations, and `targets` those of changes, rewards and terminations.
+    """
+
+    def __init__(self, states: Columns, targets: Columns, policy: Any) -> None:
+        space, self._actor = policy.observation_space, policy.actor
+        # A large offset must come off before float64 observations are rounded to float32.
+        precise = torch.float64 if space.dtype == np.float64 else torch.float32
+
+        def tensor(values: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.tensor(values, dtype=dtype, device=policy.device)
+
+        self._state_mean, self._state_gain = tensor(states.mean, precise), tensor(_inverse(states.spread))
+        self._target_mean, self.target_spread = tensor(targets.mean[:-1]), tensor(targets.spread[:-1])
+        self._target_gain = tensor(_inverse(targets.spread[:-1]))
+        low, high = _widened(states, STATE_MARGIN)
+        self._low = tensor(np.maximum(low, np.minimum(space.low.ravel(), states.low)), precise)
+        self._high = tensor(np.minimum(high, np.maximum(space.high.ravel(), states.high)), precise)
+        self._reward_range = [float(bound[-2]) for bound in _widened(targets, REWARD_MARGIN)]
+        self.reward_scale = float(targets.spread[-2] or abs(targets.mean[-2]) or 1.0)
+        self.can_end = bool(targets.high[-1])
+
+    def inputs(self, observations: Tensor, actions: Tensor) -> Tensor:
+        states = (observations.reshape(len(actions), -1) - self._state_mean).float() * self._state_gain
+        actions = self._actor.from_env(actions)
+        if isinstance(self._actor, DiscreteActor):
+            actions = functional.one_hot(actions, self._actor.size)
+        return torch.cat([states, actions], dim=1)
+
+    def targets(self, rows: Transitions) -> Tensor:
+        changes = rows.next_observations.to(self._low.dtype) - rows.observations
+        targets = torch.cat([changes.reshape(len(changes), -1).float(), rows.rewards[:, None].float()], dim=1)
+        return (targets - self._target_mean) * self._target_gain
+
+    def outcomes(self, observations: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The next observations and the rewards that scaled `targets` stand for, kept near the data."""
+        targets = torch.addcmul(self._target_mean, targets, self.target_spread)
+        following = (observations.reshape(len(targets), -1) + targets[:, :-1]).clamp(self._low, self._high)
+        return following.view(observations.shape), targets[:, -1].clamp(*self._reward_range)
+
+
+def _inverse(spread: np.ndarray) -> np.ndarray:
+    return np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-30)
+
+
+def _widened(columns: Columns, share: float) -> tuple[np.ndarray, np.ndarray]:
+    margin = share * (columns.high - columns.low)
+    return columns.low - margin, columns.high + margin

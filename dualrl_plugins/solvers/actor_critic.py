@@ -1,0 +1,219 @@
+"""What the neural planners share: imagined rollouts, a critic, and both of CDPO's updates."""
+
+import copy
+import math
+from abc import abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from dualrl_plugins.checks import DivergenceError, check_count, check_number
+from dualrl_plugins.models.simulator import Simulator
+from dualrl_plugins.nn.actors import LOG_STD_RANGE, Gaussian
+from dualrl_plugins.nn.adam import Adam
+from dualrl_plugins.solvers.critic import Critic, lambda_returns
+from dualrl_plugins.solvers.planner import Planner
+from dualrl_plugins.solvers.trust_region import Distribution, Multiplier, kl, kl_bound, retreat
+
+CRITIC_RATE, ACTOR_RATE = 1e-3, 1e-3
+TRACE = 0.8
+WARMUP_PER_DIMENSION = 50
+RESCALE_GROWTH = 1.05  # the policy's input scaling is refitted when the data has grown by this factor
+SATURATED, SATURATION_PENALTY = 2.0, 1e-2  # past this, tanh passes on too little gradient
+
+
+class Rollout(NamedTuple):
+    """Imagined steps. Each field has the shape (steps, batch, ...), and the first two have a last step more."""
+
+    observations: Tensor
+    features: Tensor
+    actions: Tensor
+    rewards: Tensor
+    discounts: Tensor
+
+    @property
+    def weights(self) -> Tensor:
+        """The discounted chance of reaching each step, with a mean of 1."""
+        discounts = self.discounts.detach()
+        reached = torch.cat([torch.ones_like(discounts[:1]), discounts[:-1].cumprod(0)])
+        return reached / reached.mean()
+
+
+class ActorCritic(Planner):
+    """Trains the policy and a critic on rollouts of `horizon` steps that branch off the data.
+
+    An env step pays for `updates_per_step` updates, which CDPO's two phases share. `noise` is the standard
+    deviation of continuous actions, as a share of their half range, or the share of discrete ones that are
+    uniform in a rollout. A subclass writes `_improve`. After a conservative update, `q` is the actor that it
+    started from, and `visited` is the rollout of q under the reference on which the bound holds.
+    """
+
+    def __init__(self, horizon: int, updates_per_step: float, noise: float) -> None:
+        self.horizon = check_count("horizon", horizon)
+        self.updates_per_step = check_number("updates_per_step", updates_per_step, open_low=True)
+        self.noise = check_number("noise", noise, *map(math.exp, LOG_STD_RANGE))
+
+    @abstractmethod
+    def _improve(self, dynamics: Simulator, count: int) -> None:
+        """Make `count` updates against `dynamics`, through `_critic_step` and `_actor_step`."""
+
+    def setup(self) -> None:
+        self.policy = policy = self.context.policy
+        if policy.extractor is not None:
+            raise ValueError(f"{type(self).__name__} needs MlpPolicy, with no features extractor.")
+        self.actor, self.critic = policy.actor, Critic(policy).to(policy.device)
+        if not self.critic.discrete:
+            self.actor.log_std.data.fill_(math.log(self.noise))
+        self.q = copy.deepcopy(self.actor).requires_grad_(False)
+        self._actor_adam, self._critic_adam = (
+            Adam(self.actor.net.parameters()),
+            Adam(self.critic.parameters()),
+        )
+        self.multiplier = Multiplier()
+        self.warmup = WARMUP_PER_DIMENSION * (spaces.flatdim(policy.observation_space) + self.actor.size)
+        self._bound: float | None = None
+        self._n_scaled, self._kl = 0, 0.0
+
+    # The two updates
+
+    def referential_update(self, dynamics: Any) -> None:
+        self._kl = 0.0
+        if self._prepare(dynamics):
+            self._run(dynamics, None)
+
+    def conservative_update(self, samples: Any, reference: Any, eta: float) -> None:
+        if not self._prepare(samples):
+            return
+        self.q.load_state_dict(self.actor.state_dict())
+        with torch.no_grad():
+            self.visited = self.imagine(reference, self.context.batch_size, explore=False)
+        self._run(samples, kl_bound(eta))
+        self._kl = self._enforce(kl_bound(eta))
+
+    def _prepare(self, dynamics: Any) -> bool:
+        """Whether there is anything to learn now."""
+        if not isinstance(dynamics, Simulator):
+            raise ValueError(
+                f"{type(self).__name__} needs a model that hands out a Simulator, not {dynamics!r}."
+            )
+        replay = self.context.replay
+        if self.context.period and len(replay) >= RESCALE_GROWTH * self._n_scaled:
+            self.policy.scaler.fit(replay.data.observations)
+            self._n_scaled = len(replay)
+        return self.context.period > 0
+
+    def _run(self, dynamics: Simulator, bound: float | None) -> None:
+        context, self._bound = self.context, bound
+        per_timestep = self.updates_per_step * context.pace if context.online else 1
+        before = copy.deepcopy([self.actor.state_dict(), self.critic.state_dict()])
+        self._improve(dynamics, math.ceil(per_timestep * context.period / context.n_phases))
+        if not all(p.isfinite().all() for p in (*self.actor.parameters(), *self.critic.parameters())):
+            self.actor.load_state_dict(before[0])
+            self.critic.load_state_dict(before[1])
+            self._actor_adam.reset()
+            self._critic_adam.reset()
+            raise DivergenceError(
+                "Planning blew up: the model's rollouts or the updates gave NaN or an infinity. The policy is "
+                "back at its last good weights, and the agent can be saved. Check any reward function of "
+                "yours, or try a lower learning_rate."
+            )
+
+    @torch.no_grad()
+    def _enforce(self, bound: float) -> float:
+        """The multiplier holds the bound only roughly, so pull the weights back towards q until it holds."""
+        features, weights = self.visited.features[:-1].flatten(0, 1), self.visited.weights.flatten()
+        anchor, reached = self.q(features), [p.clone() for p in self.actor.parameters()]
+
+        def move(share: float) -> float:
+            for weight, start, end in zip(self.actor.parameters(), self.q.parameters(), reached, strict=True):
+                torch.lerp(start, end, share, out=weight)
+            return float((weights * kl(self.actor(features), anchor)).mean())
+
+        return retreat(move, bound)
+
+    # Steps for subclasses
+
+    def draw_starts(self, dynamics: Simulator, size: int) -> Tensor:
+        """At least `size` observations from the data, in a number that `dynamics` takes."""
+        slots = self.context.draw_slots(math.ceil(size / dynamics.n_models) * dynamics.n_models)
+        starts = self.context.replay.data.observations.index_select(0, slots)
+        return starts.to(torch.promote_types(starts.dtype, torch.float32))
+
+    def imagine(self, dynamics: Simulator, size: int, *, explore: bool = True) -> Rollout:
+        """Follow the policy in `dynamics`, from about `size` observations in the data."""
+        context, scaler = self.context, self.policy.scaler
+        observations = [self.draw_starts(dynamics, size)]
+        features, steps = [scaler.forward(observations[0])], []
+        for _ in range(self.horizon):
+            distribution = self.actor.forward(features[-1], fast=True)
+            if explore and self.critic.discrete:
+                mixed = distribution[0].exp() * (1 - self.noise) + self.noise / self.actor.size
+                distribution = distribution._replace(log_probabilities=mixed.log().nan_to_num())
+            actions = distribution.sample(context.generator)
+            step = dynamics.step(observations[-1], self.actor.to_env(actions), context.generator)
+            observations.append(step.next_observations)
+            features.append(scaler.forward(step.next_observations))
+            steps.append((actions, step.rewards.float(), step.terminations.float()))
+        actions, rewards, terminations = map(torch.stack, zip(*steps, strict=True))
+        discounts = context.gamma * (1 - terminations)
+        if not self.critic.scale:
+            self.critic.start(rewards.detach(), discounts.detach())
+        return Rollout(torch.stack(observations), torch.stack(features), actions, rewards, discounts)
+
+    def state_values(self, features: Tensor) -> Tensor:
+        """V(s) = Q(s, the policy's best action), differentiable in the features alone."""
+        outputs = self.actor.net.forward(features, fast=True, frozen=True)
+        return self.critic.values(features, outputs.argmax(1) if self.critic.discrete else outputs.tanh())
+
+    def _returns(self, rollout: Rollout) -> Tensor:
+        values = self.state_values(rollout.features[1:].flatten(0, 1)).view_as(rollout.rewards)
+        return lambda_returns(rollout.rewards, rollout.discounts, values, TRACE)
+
+    @torch.no_grad()
+    def _examples(self, rollout: Rollout, returns: Tensor) -> list[Tensor]:
+        """Rows to train the critic on: features, actions, scaled targets and weights."""
+        parts = rollout.features[:-1], rollout.actions, self.critic.standardise(returns), rollout.weights
+        return [part.detach().flatten(0, 1) for part in parts]
+
+    def _critic_step(self, features: Tensor, actions: Tensor, targets: Tensor, weights: Tensor) -> None:
+        loss = (self.critic.forward(features, actions) - targets).square() @ weights / len(weights)
+        self._critic_adam.descend(loss, self.context.rate(CRITIC_RATE))
+
+    def _actor_step(self, loss: Tensor, features: Tensor, distribution: Distribution) -> None:
+        """Descend `loss`, within the bound if there is one. `distribution` is the actor's at `features`."""
+        if isinstance(distribution, Gaussian):
+            excess = (distribution.raw_mean.abs() - SATURATED).relu()
+            loss = loss + SATURATION_PENALTY * excess.square().mean()
+        if self._bound is not None:
+            divergence = kl(distribution, self.q.forward(features, fast=True)).mean()
+            loss = loss + self.multiplier.penalty(divergence, self._bound)
+        self._actor_adam.descend(loss, self.context.rate(ACTOR_RATE))
+
+    # Using and saving
+
+    @torch.no_grad()
+    def values(self, observations: Any) -> np.ndarray:
+        return self.state_values(self.policy.features(self.policy.tensors(observations))).cpu().numpy()
+
+    def metrics(self) -> dict[str, float]:
+        return {
+            "train/kl": self._kl,
+            "train/kl_multiplier": self.multiplier.value,
+            "train/value": self.critic.offset,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "critic": dict(self.critic.state_dict()),
+            "adams": [self._actor_adam.state_dict(), self._critic_adam.state_dict()],
+            "figures": [self.multiplier.value, self._n_scaled, self._kl],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.critic.load_state_dict(state["critic"])
+        for adam, saved in zip((self._actor_adam, self._critic_adam), state["adams"], strict=True):
+            adam.load_state_dict(saved)
+        self.multiplier.value, self._n_scaled, self._kl = state["figures"]

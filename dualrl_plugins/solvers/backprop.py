@@ -1,0 +1,29 @@
+"""Policy gradients by back-propagation through the model."""
+
+from dualrl_plugins.models.simulator import Simulator
+from dualrl_plugins.solvers.actor_critic import ActorCritic
+
+
+class Backprop(ActorCritic):
+    """Ascends the λ-return of a short rollout, differentiated through the model and the critic."""
+
+    def __init__(self, horizon: int = 4, updates_per_step: float = 2.0, noise: float = 0.3) -> None:
+        super().__init__(horizon, updates_per_step, noise)
+
+    def setup(self) -> None:
+        super().setup()
+        if self.critic.discrete:
+            raise ValueError("The backprop solver cannot differentiate Discrete actions. Use dyna or mpc.")
+
+    def _improve(self, dynamics: Simulator, count: int) -> None:
+        size = self.context.batch_size
+        for _ in range(count):
+            rollout = self.imagine(dynamics, max(size // 2, 1))
+            returns = self._returns(rollout)
+            starts = rollout.features[0].detach()
+            self._actor_step(
+                returns[0].mean() / -self.critic.scale, starts, self.actor.forward(starts, fast=True)
+            )
+            examples = self._examples(rollout, returns)
+            for half in range(2):
+                self._critic_step(*(part[half::2] for part in examples))

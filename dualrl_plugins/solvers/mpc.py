@@ -1,0 +1,145 @@
+"""Model-predictive control: a search in the model before each action."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dualrl_plugins.checks import check_count
+from dualrl_plugins.models.simulator import Simulator
+from dualrl_plugins.nn.actors import Categorical, Gaussian
+from dualrl_plugins.solvers.dyna import Dyna
+from dualrl_plugins.solvers.trust_region import Distribution, kl, kl_bound, retreat
+
+FIRST_SPREAD = 0.6
+ELITE_SHARE = 8  # one candidate in this many is kept
+DOUBT = 0.02  # the probability that a discrete plan spreads over all actions, which keeps KL finite
+
+
+class MPC(Dyna):
+    """The cross-entropy method over corrections to the actor's next `lookahead` actions.
+
+    The actor and the critic are trained as by `Dyna`, and the critic values the state where a plan ends.
+    q is the plan after searching the reference. π is the plan after searching on in the sampled models,
+    pulled back until the bound on KL holds at this very state. The searches share the `iterations`.
+    """
+
+    acts_with_model = True
+
+    def __init__(
+        self,
+        lookahead: int = 5,
+        candidates: int = 64,
+        iterations: int = 4,
+        horizon: int = 4,
+        updates_per_step: float = 4.0,
+        noise: float = 0.3,
+    ) -> None:
+        super().__init__(horizon, updates_per_step, noise)
+        self.lookahead = check_count("lookahead", lookahead)
+        self.candidates = check_count("candidates", candidates, least=2 * ELITE_SHARE)
+        self.iterations = check_count("iterations", iterations, least=2)
+
+    def setup(self) -> None:
+        super().setup()
+        self._reference: Simulator | None = None
+        self._samples: Simulator | None = None
+        self._eta = 0.0
+
+    def referential_update(self, dynamics: Any) -> None:
+        super().referential_update(dynamics)
+        self._reference, self._samples = dynamics, None
+
+    def conservative_update(self, samples: Any, reference: Any, eta: float) -> None:
+        super().conservative_update(samples, reference, eta)
+        self._samples, self._eta = samples, eta
+
+    @torch.no_grad()
+    def act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
+        generator, actions = torch.Generator(self.policy.device), []
+        for observation in self.policy.tensors(observations):
+            # A fixed seed makes the best action a function of the observation alone.
+            generator.manual_seed(0 if rng is None else int(rng.integers(2**62)))
+            plan = self.plans(observation, generator)[1]
+            actions.append(self._best(plan[0]) if rng is None else plan.sample(generator))
+        return self.actor.to_env(torch.cat(actions)).cpu().numpy()
+
+    @torch.no_grad()
+    def plans(self, observation: Tensor, generator: torch.Generator) -> tuple[Distribution, Distribution]:
+        """q and π at one observation."""
+        mean = torch.zeros(self.lookahead, self.actor.size, device=observation.device)
+        search = mean, torch.full_like(mean, FIRST_SPREAD)
+        left = self.iterations
+        if self._reference is None:
+            q = self.actor(self.policy.features(observation[None]))
+            anchor = q[0].exp() if self.critic.discrete else q[0].tanh()
+        else:
+            left = 0 if self._samples is None else left // 2
+            for _ in range(self.iterations - left):
+                search, anchor = self._refine(self._reference, observation, search, generator)
+        q = policy = self._distribution(anchor)
+        if self._samples is None:
+            return q, policy
+        search = search[0], search[1].clamp(min=self.noise)  # wide enough to reach the bound
+        for _ in range(left):
+            search, wanted = self._refine(self._samples, observation, search, generator)
+
+        def move(share: float) -> float:
+            nonlocal policy
+            policy = self._distribution(anchor.lerp(wanted, share))
+            return float(kl(policy, q))
+
+        retreat(move, kl_bound(self._eta))
+        return q, policy
+
+    def _refine(
+        self,
+        dynamics: Simulator,
+        observation: Tensor,
+        search: tuple[Tensor, Tensor],
+        generator: torch.Generator,
+    ) -> tuple[tuple[Tensor, Tensor], Tensor]:
+        """One iteration: the elites' mean and spread, and the mean of their first actions (one-hot if discrete)."""
+        mean, spread = search
+        draws = torch.randn(self.candidates, *mean.shape, generator=generator, device=mean.device)
+        draws[0] = 0
+        corrections = torch.addcmul(mean, draws, spread)
+        returns, firsts = self._score(dynamics, observation, corrections.repeat(dynamics.n_models, 1, 1))
+        elites = returns.view(-1, self.candidates).mean(0).topk(self.candidates // ELITE_SHARE).indices
+        firsts = functional.one_hot(firsts, self.actor.size).float() if self.critic.discrete else firsts
+        spread, mean = torch.std_mean(corrections[elites], dim=0)
+        return (mean, spread), firsts[elites].mean(0, keepdim=True)
+
+    def _score(self, dynamics: Simulator, observation: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's return and first action. Steps are expected ones, since noise would blur the ranking."""
+        observations = observation.expand(len(corrections), *observation.shape)
+        returns, discount, taken = 0.0, torch.ones((), device=observation.device), []
+        for correction in corrections.unbind(1):
+            outputs = self.actor.net.forward(self.policy.features(observations), fast=True)
+            if self.critic.discrete:
+                taken.append((outputs.softmax(1) + correction).argmax(1))
+            else:
+                taken.append((outputs.tanh() + correction).clamp_(-1, 1))
+            observations, rewards, ended, _ = dynamics.step(observations, self.actor.to_env(taken[-1]), None)
+            returns, discount = (
+                returns + discount * rewards,
+                discount * self.context.gamma * (1 - ended.float()),
+            )
+        return returns + discount * self.state_values(self.policy.features(observations)), taken[0]
+
+    def _distribution(self, mean: Tensor) -> Distribution:
+        if self.critic.discrete:
+            return Categorical((mean * (1 - DOUBT) + DOUBT / self.actor.size).log())
+        return Gaussian(mean.clamp(-1 + 1e-6, 1 - 1e-6).atanh(), self.actor.log_std)
+
+    def _best(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1) if self.critic.discrete else outputs.tanh()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"eta": self._eta}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._eta = state["eta"]

@@ -1,0 +1,150 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+
+from dualrl_agents import CDPO, HUCRL, PSRL
+from dualrl_plugins import MPC, Dataset, Ensemble
+from dualrl_plugins.checks import DivergenceError
+
+STATES = np.random.default_rng(0).uniform(-1, 1, (6, 3)).astype(np.float32)
+CASES = [(CDPO, "dyna"), (CDPO, "backprop"), (CDPO, "mpc"), (PSRL, "mpc"), (HUCRL, "dyna"), (HUCRL, "mpc")]
+
+
+@pytest.fixture(autouse=True)
+def short_first_fit(monkeypatch):
+    monkeypatch.setattr("dualrl_plugins.models.ensemble.LEAST_FIRST_UPDATES", 5)
+
+
+def build(cls=CDPO, env="Pendulum-v1", solver="auto", **options):
+    small = {
+        "model": Ensemble(n_members=3, hidden=[16], updates_per_step=0.2),
+        "solver": MPC(lookahead=2, candidates=16, iterations=2) if solver == "mpc" else solver,
+        "policy_kwargs": {"net_arch": [16]},
+        "batch_size": 16,
+        "learning_starts": 20,
+        "replan_every": 4,
+        "seed": 0,
+    }
+    return cls("MlpPolicy", env, **small | options)
+
+
+def actions(agent):
+    return agent.predict(STATES, deterministic=True)[0]
+
+
+def reloaded(agent, folder, include=None, **arguments):
+    agent.save(folder / "agent", include=include)
+    return type(agent).load(folder / "agent", **arguments)
+
+
+@pytest.mark.parametrize(("cls", "solver"), CASES)
+def test_offline_runs_resume_bit_for_bit(cls, solver, tmp_path):
+    data = Dataset.collect(gym.make("Pendulum-v1"), n_steps=60, seed=0)
+    whole = build(cls, None, solver, dataset=data).learn(15)
+    resumed = reloaded(build(cls, None, solver, dataset=data).learn(6), tmp_path, dataset=data)
+    resumed.learn(9, reset_num_timesteps=False)
+    np.testing.assert_equal(actions(resumed), actions(whole))
+    np.testing.assert_equal(resumed.values(STATES), whole.values(STATES))
+    assert resumed._metrics() == whole._metrics()
+
+
+@pytest.mark.parametrize(("cls", "solver"), CASES)
+def test_a_loaded_agent_acts_and_plans_as_the_saved_one(cls, solver, tmp_path):
+    agent = build(cls, solver=solver).learn(27)
+    np.testing.assert_equal(actions(reloaded(agent, tmp_path)), actions(agent))
+    loaded = reloaded(agent, tmp_path, ["replay_buffer"], env="Pendulum-v1")
+    for each in (agent, loaded):
+        each._replan()
+    np.testing.assert_equal(actions(loaded), actions(agent))
+
+
+def test_an_agent_loaded_without_its_data_does_not_retrain_on_a_few_rows(tmp_path):
+    agent = build().learn(30)
+    loaded = reloaded(agent, tmp_path, env="Pendulum-v1").learn(20)
+    np.testing.assert_equal(actions(loaded), actions(agent))
+
+
+def test_metrics_are_logged_and_the_bound_holds_at_each_replanning():
+    agent, seen = build(eta=0.01, learning_rate=0.01), []
+    agent.learn(36, callback=lambda *_: seen.append(agent._metrics()) or True)
+    assert all(seen[-1][f"train/{key}"] > 0 for key in ("model_error", "disagreement", "kl", "kl_multiplier"))
+    assert max(metrics.get("train/kl", 0) for metrics in seen) <= 2 * 0.01**2
+
+
+def test_baselines_make_as_many_updates_as_cdpo():
+    agents = [build(), build(PSRL), build(HUCRL), build(eta=0, reference="least_squares")]
+    counts = {float(agent.learn(24).planner.state_dict()["adams"][1]["steps"][0]) for agent in agents}
+    assert len(counts) == 1 and counts != {0}
+
+
+@pytest.mark.parametrize("solver", ["dyna", "mpc"])
+def test_discrete_actions_and_several_envs(solver):
+    env = make_vec_env("CartPole-v1", 3)
+    agent = build(env=env, solver=solver, learning_starts=0).learn(30)
+    assert agent._n_updates > 1 and set(agent.predict(env.reset())[0]) <= {0, 1}
+
+
+def test_export_gives_what_predict_gives_or_refuses(tmp_path):
+    agent = build().learn(24)
+    agent.export(tmp_path / "policy.pt2")
+    exported = torch.export.load(tmp_path / "policy.pt2").module()(torch.tensor(STATES))
+    np.testing.assert_allclose(exported, actions(agent), atol=1e-6)
+    with pytest.raises(ValueError, match="searches the model for each action"):
+        build(solver="mpc").export(tmp_path / "plan.pt2")
+
+
+class Breaks(gym.Wrapper):
+    def __init__(self, fault):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.fault, self.steps = fault, 0
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        self.steps += 1
+        if self.steps > 25:
+            if self.fault == "raises":
+                raise ValueError("The motor fell off.")
+            observation, reward = (
+                (observation, np.nan) if self.fault == "reward" else (np.nan * observation, 0)
+            )
+        return observation, reward, *rest
+
+
+@pytest.mark.parametrize(("fault", "message"), [("raises", "motor"), ("reward", "reward"), ("state", "NaN")])
+def test_a_broken_env_loses_nothing(fault, message, tmp_path):
+    agent = build(env=Breaks(fault))
+    with pytest.raises(ValueError, match=message):
+        agent.learn(40)
+    loaded = reloaded(agent, tmp_path, ["replay_buffer"])
+    assert len(loaded.replay) == 25
+    np.testing.assert_equal(actions(loaded), actions(agent))
+
+
+@pytest.mark.parametrize("solver", ["dyna", "mpc"])
+def test_a_model_that_blows_up_loses_nothing(solver, tmp_path):
+    agent = build(solver=solver).learn(24)
+    before, agent._rate = actions(agent), lambda _: 1e6
+    with pytest.raises(DivergenceError, match="ensemble blew up"):
+        agent.learn(20)
+    loaded = reloaded(agent, tmp_path, ["replay_buffer"], env="Pendulum-v1")
+    assert len(loaded.replay) == 28
+    np.testing.assert_equal(actions(loaded), before)
+    assert np.isfinite(actions(loaded.learn(8))).all()
+
+
+@pytest.mark.parametrize(("env", "solver"), [("Pendulum-v1", "backprop"), ("CartPole-v1", "dyna")])
+def test_rollouts_that_blow_up_leave_the_policy_as_it_was(env, solver):
+    agent = build(env=env, solver=solver, model=Ensemble(hidden=[4], reward=lambda s, a, t: t[:, 0] * np.nan))
+    before = agent.policy.actor.net.layers[0].weight.clone()
+    with pytest.raises(DivergenceError, match="Planning blew up"):
+        agent.learn(30)
+    assert torch.equal(agent.policy.actor.net.layers[0].weight, before)
+
+
+def test_unsuitable_spaces_are_refused():
+    with pytest.raises(ValueError, match="HUCRL needs Box observations"):
+        HUCRL("TabularPolicy", "FrozenLake-v1")
+    with pytest.raises(ValueError, match="Use TabularPolicy"):
+        CDPO("MlpPolicy", "FrozenLake-v1")

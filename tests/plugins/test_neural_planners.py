@@ -1,0 +1,169 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import distributions
+
+from dualrl_agents import CDPO, HUCRL, PSRL
+from dualrl_plugins import Dataset, Model, Simulator, Step
+from dualrl_plugins.nn.actors import Categorical, Gaussian
+from dualrl_plugins.solvers.critic import lambda_returns
+from dualrl_plugins.solvers.trust_region import Multiplier, kl, retreat
+
+STATES = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
+CASES = [("dyna", False), ("backprop", False), ("mpc", False), ("dyna", True), ("mpc", True)]
+
+
+class Bandit(Simulator):
+    """The state stays. Each model pays for nearness to its own favourite action."""
+
+    def __init__(self, *favourites, ending=0.5):
+        self.favourites, self.n_models, self.ending = torch.tensor(favourites), len(favourites), ending
+
+    def step(self, observations, actions, generator):
+        wanted = self.favourites.repeat_interleave(len(actions) // self.n_models)
+        rewards = 1 - (actions.flatten() - wanted) ** 2
+        return Step(observations, rewards, torch.full_like(rewards, self.ending))
+
+
+class Fixed(Model):
+    def __init__(self, reference, samples=None):
+        self._reference, self._samples = reference, samples
+
+    def reference(self, optimistic):
+        return self._reference
+
+    def sample(self, count, rng):
+        return self._samples
+
+
+def build(solver, model, discrete=False, cls=CDPO, period=200, **options):
+    data = Dataset(
+        observations=STATES,
+        actions=np.zeros(50, int) if discrete else STATES,
+        rewards=np.zeros(50),
+        next_observations=STATES,
+        observation_space=spaces.Box(-9, 9, (1,)),
+        action_space=spaces.Discrete(3, start=-1) if discrete else spaces.Box(-2, 2, (1,)),
+    )
+    small = {"batch_size": 32, "policy_kwargs": {"net_arch": [16]}, "learning_rate": 0.01, "seed": 0}
+    return cls("MlpPolicy", dataset=data, model=model, solver=solver, replan_every=period, **small | options)
+
+
+def best(agent):
+    return agent.predict(STATES[::7], deterministic=True)[0].mean()
+
+
+@given(st.integers(0, 999), st.integers(1, 5), st.floats(0, 1))
+def test_lambda_returns_are_a_geometric_mean_of_n_step_returns(seed, steps, trace):
+    rewards, discounts, values = torch.tensor(np.random.default_rng(seed).random((3, steps, 2)))
+    reached = discounts.cumprod(0)
+    n_step = (rewards * reached / discounts).cumsum(0) + reached * values
+    weights = torch.tensor(
+        [trace**n * (1 - trace if n < steps - 1 else 1) for n in range(steps)], dtype=float
+    )
+    torch.testing.assert_close(lambda_returns(rewards, discounts, values, trace)[0], weights @ n_step)
+
+
+@given(st.integers(0, 999))
+def test_kl_matches_torch(seed):
+    first, second, log_std = torch.tensor(np.random.default_rng(seed).standard_normal((3, 4, 3)))
+    normals = [distributions.Normal(mean.tanh(), log_std[0].exp()) for mean in (first, second)]
+    ours = kl(Gaussian(first, log_std[0]), Gaussian(second, log_std[0]))
+    torch.testing.assert_close(ours, distributions.kl_divergence(*normals).sum(1))
+    ours = kl(Categorical(first.log_softmax(1)), Categorical(second.log_softmax(1)))
+    theirs = distributions.kl_divergence(*(distributions.Categorical(logits=x) for x in (first, second)))
+    torch.testing.assert_close(ours, theirs)
+
+
+@given(st.floats(1e-9, 1), st.floats(0, 1e6), st.floats(0.2, 4))
+def test_retreat_ends_inside_the_bound(bound, size, power):
+    assert retreat(lambda share: size * share**power, bound) <= bound
+
+
+def test_the_multiplier_follows_the_violation():
+    multiplier = Multiplier()
+    start = multiplier.value
+    multiplier.penalty(torch.tensor(1.0), 0.1)
+    raised = multiplier.value
+    multiplier.penalty(torch.tensor(0.0), 0.1)
+    assert start < raised > multiplier.value
+
+
+def test_rescaling_the_critic_leaves_its_values_alone():
+    critic, rows = build("dyna", Fixed(None)).planner.critic, torch.tensor(STATES)
+    critic.offset, critic.scale = 3.0, 2.0
+    before = critic.values(rows, rows)
+    critic.standardise(torch.linspace(50, 90, 9))
+    assert critic.offset > 3 and critic.scale > 2
+    torch.testing.assert_close(critic.values(rows, rows), before)
+
+
+@pytest.mark.parametrize(("solver", "discrete"), CASES)
+def test_q_follows_the_reference_and_pi_the_mean_of_the_members(solver, discrete):
+    reference, members = Bandit(1.0), Bandit(-2.5, 0.5)  # their mean reward peaks at -1
+    agent = build(solver, Fixed(reference, members), discrete, conservative=False).learn(1)
+    assert best(agent) == pytest.approx(1, abs=0.25)
+    agent.planner.conservative_update(members, reference, eta=10)
+    assert best(agent) == pytest.approx(-1, abs=0.7 if solver == "mpc" else 0.35)  # its search starts at q
+
+
+@pytest.mark.parametrize(("solver", "discrete"), CASES[:2] + CASES[3:4])
+@settings(max_examples=3)
+@given(eta=st.floats(0.02, 0.4))
+def test_the_kl_bound_holds_and_is_used(solver, discrete, eta):
+    agent = build(solver, Fixed(Bandit(1.0), Bandit(-1.0)), discrete, period=80, eta=eta).learn(1)
+    features = agent.policy.features(torch.tensor(STATES))
+    with torch.no_grad():
+        everywhere = float(kl(agent.policy.actor(features), agent.planner.q(features)).mean())
+    assert 0 < agent.planner.metrics()["train/kl"] <= 2 * eta**2
+    assert everywhere == pytest.approx(agent.planner.metrics()["train/kl"], rel=0.4)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_mpc_holds_the_bound_at_each_state(discrete):
+    agent = build("mpc", Fixed(Bandit(1.0), Bandit(-1.0)), discrete, period=8, eta=0.1).learn(1)
+    for state in torch.tensor(STATES[::10]):
+        q, policy = agent.planner.plans(state, torch.Generator().manual_seed(0))
+        assert float(kl(policy, q)) <= 0.02
+        assert discrete or policy.raw_mean < q.raw_mean
+
+
+def test_psrl_follows_the_sample():
+    assert best(build("backprop", Fixed(Bandit(1.0), Bandit(-1.0)), cls=PSRL, period=60).learn(1)) < -0.7
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+def test_values_are_in_reward_units_and_respect_termination(scale):
+    class Steady(Simulator):
+        def step(self, observations, actions, generator):
+            return Step(observations, scale * (2 + observations[:, 0]), torch.full((len(actions),), 0.2))
+
+    agent = build("dyna", Fixed(Steady()), period=300, conservative=False, gamma=0.9).learn(1)
+    np.testing.assert_allclose(agent.values(STATES), scale * (2 + STATES[:, 0]) / (1 - 0.72), rtol=0.15)
+
+
+def test_hucrl_hallucinates_towards_higher_values():
+    class Slope(Simulator):
+        def step(self, observations, actions, generator):
+            rewards = -observations[:, 0]
+            return Step(observations, rewards, 0 * rewards + 0.5, torch.full_like(observations, 0.1))
+
+    agent = build("dyna", Fixed(Slope()), cls=HUCRL, beta=2.0)
+    agent.context.period = 30
+    agent.context.online = True
+    agent._plan()
+    rows = torch.tensor(STATES)
+    shifts = agent.hallucinated().step(rows, rows, None).next_observations - rows
+    assert shifts.min() >= -0.2 - 1e-6 and shifts.mean() < -0.15
+
+
+def test_parts_that_do_not_fit_are_refused():
+    with pytest.raises(ValueError, match="Use dyna or mpc"):
+        build("backprop", "ensemble", discrete=True)
+    with pytest.raises(ValueError, match="hands out a Simulator"):
+        build("dyna", Fixed("a table")).learn(1)
+    with pytest.raises(ValueError, match="gives the uncertainty"):
+        build("dyna", Fixed(Bandit(1.0)), cls=HUCRL).learn(1)
