@@ -15,7 +15,9 @@ from dualrl_agents.base import Agent
 from dualrl_agents.options import Options
 from dualrl_agents.regret import Regret
 from dualrl_plugins import registry
+from dualrl_plugins.checks import check_count
 from dualrl_plugins.models.base import Context, Model, Part
+from dualrl_plugins.models.batch import MDPBatch
 from dualrl_plugins.policies import TabularPolicy, as_batch
 from dualrl_plugins.replay import Transitions
 from dualrl_plugins.schedules import Schedule
@@ -220,6 +222,16 @@ class ModelBasedAgent(Agent):
 
     def _values(self, observations: Any) -> np.ndarray:
         return self.planner.values(observations)
+
+    def posterior_action_values(self, n_samples: int = 100, seed: int | None = 0) -> np.ndarray:
+        """Q* in each of `n_samples` MDPs drawn from the posterior, shape (n_samples, S, A). For tables."""
+        if not self.model.tabular:
+            raise ValueError("Posterior action values need TabularPolicy.")
+        n_samples, rng = check_count("n_samples", n_samples), np.random.default_rng(seed)
+        model = copy.deepcopy(self.model, {id(self.context): self.context})  # looking must not change the run
+        model.fit()
+        draws = (MDPBatch.of(model.sample(1, rng)) for _ in range(n_samples))
+        return np.stack([draw.optimise(self.policy.table, self.gamma)[1] for draw in draws])
 
     @property
     def regret(self) -> float | None:

@@ -19,6 +19,7 @@ class Counts:
     seen: np.ndarray  # (S,) whether each state has been observed at all
     lowest: float = np.inf
     highest: float = -np.inf
+    quiet: int = 0  # transitions since the last batch that showed a new state
 
     @classmethod
     def empty(cls, n_states: int, n_actions: int) -> Self:
@@ -35,7 +36,9 @@ class Counts:
 
     def add(self, pairs: np.ndarray, rewards: np.ndarray, next_states: np.ndarray, ended: np.ndarray) -> None:
         n_states, n_pairs = len(self.seen), len(self.visits)
+        n_seen = np.count_nonzero(self.seen)
         self.seen[pairs // (n_pairs // n_states)] = self.seen[next_states] = True
+        self.quiet = 0 if np.count_nonzero(self.seen) > n_seen else self.quiet + len(pairs)
         self.lowest = min(self.lowest, float(rewards.min()))
         self.highest = max(self.highest, float(rewards.max()))
 
@@ -54,9 +57,3 @@ class Counts:
     def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
         """The pair and the outcome of each tally."""
         return np.divmod(self.keys, len(self.seen) + 1)
-
-    def reward_scale(self) -> float:
-        """The range of the rewards so far, or their size if all are equal. If all are 0, any scale will do."""
-        if not len(self.keys):
-            return 1.0
-        return self.highest - self.lowest or abs(self.highest) or 1.0

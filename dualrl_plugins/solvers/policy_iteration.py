@@ -8,8 +8,9 @@ from dualrl_plugins.checks import check_count
 from dualrl_plugins.models.batch import TIE, MDPBatch
 from dualrl_plugins.solvers.planner import Planner
 
+SMALL_GAIN = 0.05  # of the improvement so far: a step that promises less is not tried
 STEP_SIZES = (1.0, 0.5, 0.125)
-DATA_PER_PERIOD = 20  # a period may add this fraction (one over it) to the data
+DATA_PER_PERIOD = 50  # a period may add a fiftieth to the data
 
 
 def best_within_tv(gradient: np.ndarray, anchor: np.ndarray, weights: np.ndarray, eta: float) -> np.ndarray:
@@ -20,8 +21,9 @@ def best_within_tv(gradient: np.ndarray, anchor: np.ndarray, weights: np.ndarray
     """
     n_states, n_actions = gradient.shape
     best = gradient.argmax(axis=1)
-    gains = (gradient[np.arange(n_states), best][:, None] - gradient).ravel()
-    items = ((gains > TIE * np.abs(gradient).max()) & (anchor.ravel() > 0)).nonzero()[0]
+    highest = gradient[np.arange(n_states), best][:, None]
+    gains = (highest - gradient).ravel()
+    items = np.flatnonzero((gradient < highest - TIE * np.abs(highest)) & (anchor > 0))
     prices = weights[items // n_actions]
     order = (prices / gains[items]).argsort()
     items, prices = items[order], prices[order]
@@ -43,7 +45,7 @@ class PolicyIteration(Planner):
 
     tabular = True
 
-    def __init__(self, n_steps: int = 3) -> None:
+    def __init__(self, n_steps: int = 8) -> None:
         self.n_steps = check_count("n_steps", n_steps)
 
     def setup(self) -> None:
@@ -72,7 +74,7 @@ class PolicyIteration(Planner):
                 "ms,msa->sa", samples.visits(policy, gamma, start), samples.action_values(values, gamma)
             )
             direction = best_within_tv(gradient, self.q, self.visitation, eta) - policy
-            if np.vdot(gradient, direction) <= TIE * np.abs(gradient).max():
+            if np.vdot(gradient, direction) <= SMALL_GAIN * (values - q_values).sum(axis=0) @ start:
                 break
             for size in STEP_SIZES:
                 candidate = policy + size * direction

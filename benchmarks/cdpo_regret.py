@@ -1,0 +1,147 @@
+"""Regret of tabular CDPO and PSRL: the main figures, the ablation, held-out problems and toy-text envs."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from dualrl_agents import CDPO, PSRL
+from dualrl_envs.tabular import TabularEnv
+from dualrl_plugins import TabularMDP, solve
+from dualrl_plugins.data.outcomes import Outcomes
+
+Row = tuple[int, int, float, int, float, bool]  # state, action, probability, next state, reward, ends
+Problem = tuple[Callable[[int], gym.Env], int]  # seed -> env, and the steps to take
+
+
+def endless(name: str, n: int, steps: int) -> Problem:
+    return lambda _: gym.make(f"dualrl_envs:dualrl/{name}-v0", n=n, max_episode_steps=-1), steps
+
+
+CHAINS = {
+    "8-chain": endless("NChain", 8, 5_000),
+    "15-chain": endless("NChain", 15, 15_000),
+    "30-chain": endless("NChain", 30, 40_000),
+    "RiverSwim 6": endless("RiverSwim", 6, 5_000),
+    "RiverSwim 10": endless("RiverSwim", 10, 5_000),
+}
+MAIN = {"PSRL": PSRL, "CDPO": CDPO}
+PAPER = {"CDPO, least-squares reference": partial(CDPO, reference="least_squares")}
+ABLATION = {
+    "Referential update alone": partial(CDPO, conservative=False),
+    "The same on least squares (greedy)": partial(CDPO, eta=0, reference="least_squares"),
+    "Conservative update alone": partial(CDPO, referential=False),
+    "η = 0.05": partial(CDPO, eta=0.05),
+    "η = 1 (no constraint)": partial(CDPO, eta=1),
+}
+TOY_TEXT = {"FrozenLake-v1": 10_000, "CliffWalking-v1": 5_000, "Taxi-v4": 25_000}
+
+
+# These families played no part in choosing the defaults. Keep it so.
+
+
+def garnet(rng: np.random.Generator) -> Iterator[Row]:
+    """20 states and 4 actions, each with 3 random successors. A fifth of the pairs pay 1, at random."""
+    for state, action in np.ndindex(20, 4):
+        pays = rng.random() * (rng.random() < 0.2)
+        for target, chance in zip(rng.choice(20, 3, replace=False), rng.dirichlet(np.ones(3)), strict=True):
+            yield state, action, chance * pays, target, 1.0, False
+            yield state, action, chance * (1 - pays), target, 0.0, False
+
+
+def deep_sea(rng: np.random.Generator, size: int = 8) -> Iterator[Row]:
+    """Episodes fall through a grid. Only moving right every time pays, and which action does that varies."""
+    for depth, column in np.ndindex(size, size):
+        state, below, last = depth * size + column, (depth + 1) % size * size, depth == size - 1
+        right, prize = int(rng.integers(2)), float(last and column == size - 1)
+        yield state, right, 1.0, below + min(column + 1, size - 1), prize - 0.01 / size, last
+        yield state, 1 - right, 1.0, below + max(column - 1, 0), 0.0, last
+
+
+def costly_grid(rng: np.random.Generator, size: int = 5) -> Iterator[Row]:
+    """Each cell has a random cost, a fifth of the moves go astray, and the far corner ends the episode."""
+    moves, costs = [(0, 1), (1, 0), (0, -1), (-1, 0)], rng.uniform(1, 5, size * size)
+    for row, column, action, taken in np.ndindex(size, size, 4, 4):
+        target = int(np.clip(np.add((row, column), moves[taken]), 0, size - 1) @ (size, 1))
+        chance = 0.8 if taken == action else 0.2 / 3
+        yield row * size + column, action, chance, target, -costs[target], target == size * size - 1
+
+
+def six_arms(_: np.random.Generator) -> Iterator[Row]:
+    """A hub with doors to six rooms. The less often a door opens, the more it pays to stay in its room."""
+    doors = zip((1, 0.15, 0.1, 0.05, 0.03, 0.01), (50, 133, 300, 800, 1660, 6000), strict=True)
+    for arm, (opens, prize) in enumerate(doors):
+        yield 0, arm, opens, arm + 1, 0.0, False
+        yield 0, arm, 1 - opens, 0, 0.0, False
+        for action in range(6):
+            yield arm + 1, action, 1.0, (arm + 1) * (action == arm), prize * (action == arm), False
+
+
+def held_out(family: Callable[[np.random.Generator], Iterator[Row]], scale: float, seed: int) -> gym.Env:
+    rows = [row for row in family(np.random.default_rng(seed)) if row[2] > 0]
+    n_states, n_actions = (max(row[column] for row in rows) + 1 for column in (0, 1))
+    table = [(s * n_actions + a, p, target, scale * reward, ends) for s, a, p, target, reward, ends in rows]
+    return TabularEnv(Outcomes.from_rows(table), np.eye(1, n_states)[0], n_actions, None)
+
+
+def train(agent: Callable[..., Any], problem: Problem, seeds: range) -> list[Any]:
+    make_env, steps = problem
+    return [agent("TabularPolicy", make_env(seed), seed=seed).learn(steps) for seed in seeds]
+
+
+def regret(agents: list[Any], unit: float = 1.0) -> str:
+    """Mean ± standard error (worst seed)."""
+    regrets = np.array([agent.regret for agent in agents]) / unit
+    return f"{regrets.mean():,.0f} ± {regrets.std(ddof=1) / len(regrets) ** 0.5:,.0f} ({regrets.max():,.0f})"
+
+
+def print_row(*cells: str, header: bool = False) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+    if header:
+        print("|" + "---|" * len(cells))
+
+
+def chains(agents: dict[str, Any], names: list[str], seeds: range) -> None:
+    print_row("Agent", *(f"{name}, {CHAINS[name][1]:,} steps" for name in names), header=True)
+    for label, agent in agents.items():
+        print_row(label, *(regret(train(agent, CHAINS[name], seeds)) for name in names))
+
+
+def families(seeds: range) -> None:
+    print_row("Family, 5,000 steps", "Rewards", *MAIN, header=True)
+    for scale in (1, 100, 0.01):
+        for family in (garnet, deep_sea, costly_grid, six_arms):
+            problem = partial(held_out, family, scale), 5_000
+            cells = (regret(train(agent, problem, seeds), scale) for agent in MAIN.values())
+            print_row(f"`{family.__name__}`", f"×{scale}", *cells)
+
+
+def toy_text(seeds: range) -> None:
+    print_row("Env", "Steps", "Optimal return", "CDPO's, mean", "Worst seed", header=True)
+    for name, steps in TOY_TEXT.items():
+        mdp = TabularMDP.from_env(gym.make(name))
+        agents = train(CDPO, (lambda _, name=name: gym.make(name), steps), seeds)  # type: ignore[misc]
+        returns = [mdp.expected_return(agent.action_probabilities(range(mdp.n_states))) for agent in agents]
+        figures = mdp.initial @ solve(mdp).values, np.mean(returns), min(returns)
+        print_row(name, f"{steps:,}", *(f"{figure:.3f}" for figure in figures))
+
+
+def main() -> None:
+    tables = {
+        "main": partial(chains, MAIN | PAPER, list(CHAINS)),
+        "ablation": partial(chains, ABLATION, ["8-chain", "RiverSwim 6", "RiverSwim 10"]),
+        "held-out": families,
+        "toy-text": toy_text,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables, nargs="?", default="main")
+    parser.add_argument("--seeds", type=int, default=20)
+    arguments = parser.parse_args()
+    tables[arguments.table](range(arguments.seeds))
+
+
+if __name__ == "__main__":
+    main()
