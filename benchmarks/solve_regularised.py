@@ -2,7 +2,6 @@
 
 Usage: python benchmarks/solve_regularised.py [--alpha 0.01] [--large]
 The peer's time is CVXPY's compilation plus Clarabel at its default 1e-8, which is looser than our gap.
-Clarabel's own share is given too.
 """
 
 import argparse
@@ -35,10 +34,10 @@ def by_cvxpy(mdp: TabularMDP, divergence: str, alpha: float) -> cp.Problem:
 def compare(name: str, mdp: TabularMDP, divergence: str, alpha: float) -> None:
     ours, solution = timed(lambda: solve(mdp, GAMMA, divergence, alpha))
     peer, problem = timed(lambda: by_cvxpy(mdp, divergence, alpha))
-    difference = abs(problem.value / mdp.rewards.size - solution.objective)
+    difference = abs(problem.solution.opt_val / mdp.rewards.size - solution.objective)
     print(
         f"| {name} | {mdp.n_states:,} | {divergence} | {ours:.3f} | {peer:.3f} "
-        f"| {problem.solver_stats.solve_time:.3f} | {peer / ours:.1f}x "
+        f"| {peer / ours:.1f}x "
         f"| {solution.gap:.0e} | {difference:.0e} ({problem.status}) |"
     )
 
@@ -61,10 +60,8 @@ def main() -> None:
     solve(mountain_car(400), GAMMA, "kl")  # compiles on first use
     if arguments.large:
         return time_large(arguments.alpha)
-    print(
-        "| MDP | States | Divergence | Ours (s) | CVXPY (s) | Clarabel's share | Speed-up | Gap | Difference |"
-    )
-    print("|---|---|---|---|---|---|---|---|---|")
+    print("| MDP | States | Divergence | Ours (s) | CVXPY (s) | Speed-up | Gap | Difference |")
+    print("|---|---|---|---|---|---|---|---|")
     problems = {
         "Mountain car": mountain_car(10_000),
         "Chain": chain(10_000),

@@ -97,14 +97,16 @@ class _Search:
         """Gauss-Seidel from below, in alternate directions: news crosses many states in a pass."""
         self.values.fill(self._floor)
         order, reverse = self.states, self.states[::-1].copy()
-        for _ in range(20 + int(len(order) ** 0.5) // 5):  # by now exact evaluations would have been cheaper
+        for turn in range(20 + int(len(order) ** 0.5) // 5):  # then exact evaluations would be cheaper
             self.change = np.abs(self._improve(order, self.values)).max()
             enough = self._enough(self.values)
             if self.change <= enough:
                 return True
             order, reverse = reverse, order
             self._select(order, fold_loops=True)
-            self._evaluate_roughly(order, max(self.change * EVALUATION_GAIN, enough / 2))
+            self._evaluate_roughly(
+                order, max(self.change * EVALUATION_GAIN, enough / 2), passes=2 + turn // 2
+            )
         return False
 
     def evaluate_exactly(self) -> None:
@@ -119,7 +121,7 @@ class _Search:
             for order in (self.states, self.states[::-1].copy()):
                 self._improve(order, self.values)
 
-    def _evaluate_roughly(self, order: np.ndarray, target: float, passes: int = 4) -> None:
+    def _evaluate_roughly(self, order: np.ndarray, target: float, passes: int) -> None:
         """A few passes. If they settle into slow geometric decay, jump to its limit (Aitken)."""
         history = []
         for count in range(3 * passes):

@@ -145,3 +145,23 @@ def test_entropy_alone_gives_the_soft_bellman_equation_everywhere(car, entropy):
 def test_solve_works_where_gradients_are_switched_off(random_mdp):
     with torch.inference_mode():
         assert solve(random_mdp(), 0.9, Quartic(), 0.1).gap < 1e-9
+
+
+def test_an_exponential_generator_does_not_overflow(car):
+    class Cosh(Divergence):
+        def f(self, x):
+            return (x - 1).cosh() - 1
+
+        def ratio(self, y):
+            return (1 + y.asinh()).clamp(min=0)
+
+    assert solve(car, 0.99, Cosh(), 0.01).gap < 1e-9
+
+
+def test_a_ratio_that_is_not_the_generators_shows_in_the_gap(random_mdp):
+    class Mistaken(Quartic):
+        def ratio(self, y):
+            return y.clamp(max=1).exp()
+
+    with pytest.warns(RuntimeWarning, match="gap"):
+        solve(random_mdp(), 0.9, Mistaken(), 0.1)
