@@ -68,7 +68,8 @@ class Host:
             self._manager.register(hooks, name=key)
             self._manager.check_pending()  # catches misspelt hooks
         except pluggy.PluginValidationError:
-            self._manager.unregister(hooks)
+            if self._manager.is_registered(hooks):
+                self._manager.unregister(hooks)
             raise
         self._parts.clear()
 

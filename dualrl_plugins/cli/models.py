@@ -27,6 +27,7 @@ def evaluate(
     The env is by default the one where it learned. A policy for a binned env also runs in the continuous one.
     """
     from dualrl_plugins import evaluation
+    from dualrl_plugins.runs.envs import describe_env
     from dualrl_plugins.runs.saved import env_for, load_model
     from dualrl_plugins.runs.settings import parse_pairs
 
@@ -42,7 +43,11 @@ def evaluate(
             max_steps=max_steps,
             progress_bar=watched(),
         )
-        facts = outcome.facts() | evaluation.exact_facts(model, world, deterministic=not stochastic)
+        facts = (
+            {"Env": describe_env(world)}
+            | outcome.facts()
+            | evaluation.exact_facts(model, world, deterministic=not stochastic)
+        )
     print_table(list(facts.items()))
 
 

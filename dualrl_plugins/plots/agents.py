@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium as gym
 from matplotlib.figure import Figure
 
+from dualrl_plugins.models.base import Model
 from dualrl_plugins.plots.posterior import posterior_figure
 from dualrl_plugins.plots.values import value_figure
 from dualrl_plugins.policies import TabularPolicy
@@ -22,11 +23,11 @@ def agent_figures(agent: Any, env: gym.Env | None = None) -> dict[str, Figure]:
         if hasattr(agent, "values") and (figure := value_figure(agent, env, name)):
             figures["values"] = figure
     if (
-        hasattr(agent, "posterior_action_values")
+        isinstance(getattr(agent, "model", None), Model)
         and isinstance(policy, TabularPolicy)
         and policy.n_states <= MOST_POSTERIOR_STATES
         and policy.n_actions <= MOST_POSTERIOR_ACTIONS
     ):
         actions = [f"action {policy.first_action + action}" for action in range(policy.n_actions)]
-        figures["posterior"] = posterior_figure({"": {name: agent}}, actions, f"{name}'s posterior")
+        figures["posterior"] = posterior_figure({"": {name: agent}}, actions, "Posterior action values")
     return figures

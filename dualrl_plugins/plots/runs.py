@@ -18,13 +18,18 @@ def run_figures(
     """Learning curves of all runs in and below `paths`, then the figures of each group's first model."""
     results = Results.read(*paths)
     logged = results.metrics()
-    for metric in metrics or [name for name in USUAL_METRICS if name in logged] or logged[:1]:
+    losses = [name for name in logged if name.startswith("train/")]
+    for metric in metrics or [name for name in USUAL_METRICS if name in logged] or losses:
         yield file_stem(metric), results.figure(metric, x)
     groups = results.groups()
     for (task, method), (run, *_) in groups.items():
         if archive.is_model(run.folder.model):
             model = load_model(run.folder.model)
-            for name, figure in agent_figures(model, home_env(run.folder.path, model)).items():
+            try:
+                env = home_env(run.folder.path, model)
+            except ValueError:  # what was learned can still be drawn
+                env = None
+            for name, figure in agent_figures(model, env).items():
                 if len(groups) > 1:
                     figure.suptitle(f"{task}: {method}", parse_math=False)
                 yield file_stem(f"{name} {task} {method}" if len(groups) > 1 else name), figure

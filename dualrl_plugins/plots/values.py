@@ -70,7 +70,7 @@ def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> Figure:
             else:
                 mesh = axes.pcolormesh(first_edges, second_edges, table.T, **style)
                 axes.set(xlabel=first, ylabel=second)
-            axes.set_title(name)
+            axes.set_title(name if comparable else f"{name}, on its own scale")
             axes.label_outer()
             axes.spines[:].set_visible(False)
             figure.colorbar(mesh, pad=0.02).outline.set_visible(False)

@@ -14,6 +14,13 @@ def make_env(env_id: str, arguments: Settings | None = None) -> gym.Env:
         raise ValueError(f"Cannot make the env {env_id!r}: {error}") from error
 
 
+def describe_env(env: gym.Env) -> str:
+    spec = env.unwrapped.spec
+    return (
+        " ".join([spec.id, *(f"{key}={value}" for key, value in spec.kwargs.items())]) if spec else str(env)
+    )
+
+
 def discretized(env: gym.Env, home: gym.Env | None) -> gym.Env:
     """`env` as a policy from `home` sees it: binned, if `env` is continuous and `home` has `discretize`."""
     if home is None or not hasattr(home.unwrapped, "discretize"):

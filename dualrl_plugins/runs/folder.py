@@ -73,6 +73,12 @@ class RunFolder:
         write_text(self.metrics, "".join(json.dumps(row) + "\n" for row in rows))
         self._written = self.metrics.stat().st_size
 
+    def clear_if_empty(self) -> None:
+        """Free the folder of a run that failed before it had anything to keep."""
+        if not self.model.exists() and not self.read_metrics():
+            for file in (self.metrics, self.config, self._state):
+                file.unlink(missing_ok=True)
+
     def append(self, row: Row) -> None:
         """Add a row. While the disk is full, rows wait in memory."""
         self._unwritten += json.dumps(row).encode() + b"\n"

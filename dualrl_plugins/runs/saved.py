@@ -1,5 +1,6 @@
 """A saved model of any registered agent, with the env that it learned in."""
 
+import importlib
 import os
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,10 @@ def home_env(path: str | os.PathLike[str], model: Any, arguments: Settings | Non
 
 def env_for(path: str | os.PathLike[str], model: Any, env_id: str | None, arguments: Settings) -> gym.Env:
     """Where to run a saved model: in `env_id`, binned if need be, or by default where it learned."""
-    if env_id is None or env_id == model.env_id:
+    module, _, bare_id = (env_id or "").rpartition(":")
+    if module:
+        importlib.import_module(module)
+    if env_id is None or bare_id == model.env_id:
         env = home_env(path, model, arguments)
         if env is None:
             raise ValueError("This model learned without an env. Name one with --env.")

@@ -18,10 +18,14 @@ def with_absolute_paths(settings: Settings) -> Settings:
 def fingerprints(settings: Settings) -> Settings:
     """A digest of each data file that the settings name."""
     paths = {name: Path(settings[name]) for name in DATA if settings.get(name)}
-    return {name: _digest(path, path.stat().st_mtime_ns) for name, path in paths.items() if path.is_file()}
+    return {
+        name: _digest(path, path.stat().st_mtime_ns, path.stat().st_size)
+        for name, path in paths.items()
+        if path.is_file()
+    }
 
 
 @functools.cache
-def _digest(path: Path, _modified: int) -> str:
+def _digest(path: Path, _modified: int, _size: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -15,6 +15,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
 from dualrl_plugins.evaluation import evaluate
+from dualrl_plugins.runs.config import RunConfig
 from dualrl_plugins.runs.folder import CPU, WALL, Row, RunFolder
 
 EVALUATION_SEED = 1_000_000  # apart from the seeds that training uses
@@ -39,7 +40,9 @@ class Supervisor(BaseCallback):
 
     model: Any
 
-    def __init__(self, config: Any, eval_env: gym.Env | None, folder: RunFolder | None, last: Row) -> None:
+    def __init__(
+        self, config: RunConfig, eval_env: gym.Env | None, folder: RunFolder | None, last: Row
+    ) -> None:
         super().__init__()
         self.config, self.eval_env, self.folder, self.row = config, eval_env, folder, last
         self.stop_signal: int | None = None
@@ -60,7 +63,11 @@ class Supervisor(BaseCallback):
         self._spent = self._spent[0] + wall, self._spent[1] + cpu
 
     def _plan(self) -> None:
-        step, log_every, eval_every = self.model.num_timesteps, self.config.log_every, self.config.eval_every
+        step, log_every, eval_every = (
+            self.model.num_timesteps,
+            self.config.log_every or 1,
+            self.config.eval_every,
+        )
         self._next_eval = (step // eval_every + 1) * eval_every if eval_every else float("inf")
         self._next_row = min((step // log_every + 1) * log_every, self._next_eval)
 

@@ -46,8 +46,9 @@ def train(config: Source, *, resume: bool = False, wait: bool = False, progress_
                 if result is not None and result["step"] >= given["timesteps"]:
                     return result
                 run = _Run(given, stack, folder.model)
-        assert run is not None
-        return run.finish(folder, progress_bar)
+            else:
+                stack.callback(folder.clear_if_empty)
+        return (run or _Run(given, stack)).finish(folder, progress_bar)
 
 
 def _continued(given: Settings, folder: RunFolder, resume: bool) -> Settings:
@@ -118,6 +119,7 @@ class _Run:
         last = {} if folder is None else self._rewind(folder, settings, state)
         supervisor = Supervisor(config, self.eval_env, folder, last)
         agent.set_logger(self._outputs(MetricsWriter(supervisor.record)))
+        supervisor.init_callback(agent)  # `learn` may have nothing left to do
         finished = False
         with ExitStack() as stack:
             stack.callback(agent.logger.close)
@@ -160,7 +162,7 @@ class _Run:
 
     def _learn(self, supervisor: Supervisor, progress_bar: bool) -> None:
         agent, remaining = self.agent, self.config.timesteps - self.agent.num_timesteps
-        agent.start_time = time.time_ns()  # the last row needs it, even if nothing is left to learn
+        agent.start_time = time.time_ns()  # the last row needs it in any case
         if remaining > 0:
             fresh = not agent.num_timesteps
             agent.learn(

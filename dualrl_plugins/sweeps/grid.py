@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dualrl_plugins.checks import check_count
-from dualrl_plugins.runs.config import FIELDS, INCIDENTAL, RunConfig
+from dualrl_plugins.runs.config import INCIDENTAL, RunConfig
 from dualrl_plugins.runs.envs import make_env
 from dualrl_plugins.runs.labels import label, split_task
 from dualrl_plugins.runs.settings import Settings, check_keys, flatten, merge, nest
@@ -31,9 +31,7 @@ class Job:
 def expand(config: Settings, out: Path) -> list[Job]:
     """Every task with every method, at every point of the grid, for every seed."""
     shared = {key: value for key, value in config.items() if key not in AXES}
-    for key in shared:
-        if isinstance(shared[key], list | dict) and key in ("task", "method", "grids", "seed"):
-            check_keys([key], [*AXES, *set(FIELDS) - {key}], "a sweep")
+    check_keys(shared.keys() & {"task", "method", "grids", "metric"}, [*AXES, "metrics"], "a sweep")
     if not isinstance(config.get("grid", {}), dict):
         raise ValueError("grid must be a table of lists, such as `alpha = [0.1, 0.01]` under [grid].")
     grid = flatten(config.get("grid", {}))

@@ -1,0 +1,112 @@
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import distributed
+import psutil
+import pytest
+
+from dualrl_plugins import sweep
+from dualrl_plugins.runs.settings import to_toml
+from dualrl_plugins.sweeps.results import Results
+
+LAKE = {"agent": "psrl", "env": "FrozenLake-v1", "timesteps": 20, "eval_every": 10, "eval_episodes": 2}
+# An env that does one odd thing at its fifth step, or only the first time if it is given a marker file.
+ODD_ENV = """
+import os, pathlib, time, gymnasium, torch
+from gymnasium.envs.toy_text import FrozenLakeEnv
+
+class Odd(FrozenLakeEnv):
+    def __init__(self, act="", marker=None):
+        super().__init__()
+        self.act, self.marker, self.steps = act, marker and pathlib.Path(marker), 0
+
+    def step(self, action):
+        self.steps += 1
+        print("noise on stdout")
+        assert torch.get_num_threads() == 1
+        if self.steps == 5 and self.act and not (self.marker and self.marker.exists()):
+            if self.marker:
+                self.marker.write_text(str(os.getppid()))
+            {"die": lambda: os._exit(3), "raise": lambda: 1 / 0, "dawdle": lambda: time.sleep(1)}[self.act]()
+        return super().step(action)
+
+gymnasium.register("Odd-v0", Odd, max_episode_steps=20)
+"""
+
+
+@pytest.fixture(scope="module")
+def odd(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("envs")).joinpath("odd_env.py").write_text(ODD_ENV)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(folder)
+        yield LAKE | {"env": "odd_env:Odd-v0", "eval_episodes": 0}
+
+
+def test_the_command_reports_skips_finished_runs_and_survives_a_failure(dualrl):
+    methods = [{"name": "a|b"}, {"agent": "sb3:dqn", "buffer_size": 20}, {"agent": "cdpo", "eta": -1}]
+    Path("sweep.toml").write_text(to_toml(LAKE | {"methods": methods, "seeds": 2, "out": "runs"}))
+    done = dualrl("sweep sweep.toml --workers 0")
+    assert done.code == 1 and done.err.count("eta must be") == 2
+    assert done.out == Path("runs/summary.md").read_text() and Path("runs/eval-mean_reward.png").exists()
+    rows = [[cell.strip() for cell in line.split(" | ")[1:3]] for line in done.out.splitlines()[2:]]
+    assert rows == [[r"a\|b", "2"], ["sb3:dqn", "2"], ["cdpo", "0 of 2"]]
+    assert "Traceback" in next(Path("runs").rglob("error.txt")).read_text()
+
+    finished = {path: path.stat().st_mtime_ns for path in Path("runs").rglob("model.zip")}
+    results = sweep(LAKE | {"methods": methods[:2], "seeds": 3}, "runs", workers=0, report=False)
+    assert len(finished) == 4 and all(path.stat().st_mtime_ns == when for path, when in finished.items())
+    assert [len(scores) for scores in results.scores("time/learning_cpu_seconds").values()] == [3, 3]
+    assert results.runs[0].curve("eval/episodes").tolist() == [[10, 20], [2, 2]]
+    assert list(Results.read("runs").groups()) == [("FrozenLake-v1", "psrl"), ("FrozenLake-v1", "sb3:dqn")]
+
+
+def test_a_run_that_raises_or_keeps_killing_its_worker_costs_no_other(odd, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    results = sweep(odd | {"grid": {"env_args.act": ["die", "raise", ""]}}, tmp_path, workers=1, report=False)
+    died, raised, sound = results.runs
+    assert "died 2 times" in died.error and "ZeroDivisionError" in raised.error and sound.result["step"] == 20
+    assert not [
+        child for child in psutil.Process().children() if "sweeps.worker" in " ".join(child.cmdline())
+    ]
+
+
+def test_a_killed_sweep_leaves_its_runs_saved(tmp_path):
+    (config := tmp_path / "sweep.toml").write_text(to_toml(LAKE | {"timesteps": 10**9, "out": str(tmp_path)}))
+    with subprocess.Popen([sys.executable, "-m", "dualrl_plugins.cli", "sweep", config]) as process:
+        while process.poll() is None and not any(
+            path.stat().st_size for path in tmp_path.rglob("metrics.jsonl")
+        ):
+            time.sleep(0.05)
+        workers = psutil.Process(process.pid).children()
+        process.kill()
+    while any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers):
+        time.sleep(0.05)
+    assert len(workers) == 1 and len(list(tmp_path.rglob("model.zip"))) == 1
+
+
+def test_a_cluster_of_two_finishes_though_it_loses_a_worker(odd, tmp_path):
+    marker = tmp_path / "worker"
+    config = odd | {"seeds": 3, "env_args": {"act": "dawdle", "marker": str(marker)}}
+
+    def kill_the_worker_of_the_slow_run():
+        while not (marker.exists() and marker.read_text()):
+            time.sleep(0.02)
+        psutil.Process(int(marker.read_text())).send_signal(signal.SIGKILL)
+
+    local = {
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+        "scheduler_kwargs": {"dashboard": False},
+    }
+    with distributed.LocalCluster(
+        n_workers=2, threads_per_worker=1, local_directory=tmp_path, **local
+    ) as cluster:
+        (killer := threading.Thread(target=kill_the_worker_of_the_slow_run, daemon=True)).start()
+        results = sweep(config, tmp_path / "runs", scheduler=cluster.scheduler_address, report=False)
+    assert not killer.is_alive() and not results.failures
+    for run in results.runs:
+        assert run.curve("step")[0].tolist() == list(range(1, 21))
