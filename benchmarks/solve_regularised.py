@@ -20,7 +20,7 @@ GAMMA = 0.99
 
 
 def by_cvxpy(mdp: TabularMDP, divergence: str, alpha: float) -> cp.Problem:
-    """The program in terms of the ratios d/d^O, which are scaled better than d."""
+    """The program in terms of the ratios d/d^O, on which Clarabel mostly does better than on d."""
     size = mdp.rewards.size
     ratios = cp.Variable(size, nonneg=divergence == "chi2")  # KL's domain already says so
     leaving = sparse.kron(sparse.eye_array(mdp.n_states), np.ones((1, mdp.n_actions)), format="csr")
@@ -55,7 +55,7 @@ def time_large(alpha: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--alpha", type=float, default=0.01)
-    parser.add_argument("--large", action="store_true", help="time ours alone on 90,000 states instead")
+    parser.add_argument("--large", action="store_true", help="time ours alone on 90,000 states (minutes)")
     arguments = parser.parse_args()
     solve(mountain_car(400), GAMMA, "kl")  # compiles on first use
     if arguments.large:

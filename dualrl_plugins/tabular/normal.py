@@ -78,7 +78,7 @@ def _fills_in(matrix: sparse.csr_array) -> bool:
     """Whether the graph lacks small separators, judged by the widest level of a breadth-first search."""
     size, lengths = matrix.shape[0], np.diff(matrix.indptr)
     if size <= SMALL:
-        return matrix.nnz > 100 * size
+        return matrix.nnz > 100 * size  # dense to begin with, and so costly even to assemble
     # A hub, such as a budget's row, puts everything within two steps but adds little to the factor.
     links = matrix[lengths <= 10 * lengths.mean() + np.sqrt(size)].astype(bool)
     graph = sparse.block_array([[None, links], [links.T, None]], format="csr")

@@ -81,5 +81,5 @@ def _check_budgets(
         raise ValueError("costs and budget go together: pass both or neither.")
     costs = check_table("costs", costs, ("K", *shape) if np.ndim(costs) > 2 else shape, signed=True)
     costs = costs.reshape(-1, *shape)
-    budgets = budget if np.ndim(budget) else [budget] * len(costs)
+    budgets = budget if np.ndim(budget) else np.full(len(costs), budget)
     return costs, check_table("budget", budgets, costs.shape[:1], signed=True)
