@@ -67,6 +67,7 @@ def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> Figure:
             if first == "row":
                 mesh = axes.pcolormesh(second_edges, first_edges, table, **style)
                 axes.set(xlabel=second, ylabel=first, ylim=first_edges[[-1, 0]])
+                axes.locator_params(integer=True)
             else:
                 mesh = axes.pcolormesh(first_edges, second_edges, table.T, **style)
                 axes.set(xlabel=first, ylabel=second)

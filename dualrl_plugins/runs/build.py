@@ -84,11 +84,11 @@ def make_part(kind: str, described: str | Settings) -> Any:
         raise ValueError(f"Cannot build the {kind} {name!r}: {error}") from error
 
 
-def make_loggers(config: RunConfig, run_id: str) -> list[Logger]:
-    loggers = [make_part("logger", described) for described in config.loggers]
+def wandb_loggers(config: RunConfig, run_id: str) -> list[Logger]:
+    """One if the run asks for it, else none."""
     if "WANDB_SWEEP_ID" in os.environ:  # a sweep agent has chosen the project and the run
-        loggers.append(registry.get("logger", "wandb")())
-    elif config.wandb is not None:
-        where = {"project": config.wandb, "group": config.wandb_group, "dir": config.out}
-        loggers.append(registry.get("logger", "wandb")(**where, id=run_id, resume="allow"))
-    return loggers
+        return [registry.get("logger", "wandb")()]
+    if config.wandb is None:
+        return []
+    where = {"project": config.wandb, "group": config.wandb_group, "dir": config.out}
+    return [registry.get("logger", "wandb")(**where, id=run_id, resume="allow")]

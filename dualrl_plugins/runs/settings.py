@@ -68,6 +68,8 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if not (value is None or isinstance(value, str | int | float)):
         raise ValueError(f"A setting is text, a number, a truth value, a list or a table, unlike {value!r}.")
+    if isinstance(value, str) and value.lower() in ("true", "false"):  # as text, both would count as true
+        return value.lower() == "true"
     return None if value == NONE else value
 
 
@@ -107,7 +109,7 @@ def parse_value(text: str) -> Any:
 
 def parse_pairs(pairs: Iterable[str]) -> Settings:
     """Settings from `key=value` texts."""
-    return {key: parse_value(text) for key, text in _split(pairs)}
+    return {key: _plain(parse_value(text)) for key, text in _split(pairs)}
 
 
 def parse_flags(arguments: list[str]) -> tuple[Settings, list[str]]:

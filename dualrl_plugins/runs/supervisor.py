@@ -79,17 +79,21 @@ class Supervisor(BaseCallback):
         if row_due:
             self.dump(self.config.eval_episodes if self.num_timesteps >= self._next_eval else 0)
             self._plan()
-        stop_signal = self.stop_signal
-        if self.folder is not None and can_resume(self.model) and (save_due or stop_signal):
-            (self.save if stop_signal else self._checkpoint)(self.folder)
+        if self.stop_signal:
+            self._stop(self.stop_signal)
         if save_due:
+            if self.folder is not None and can_resume(self.model):
+                self._checkpoint(self.folder)
             self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
         self._started = time.perf_counter(), time.process_time()
-        if stop_signal:
-            saved = self.folder is not None and can_resume(self.model)
-            advice = " The run is saved: add --resume to go on." if saved else ""
-            raise Interrupted(f"Stopped at timestep {self.num_timesteps:,}.{advice}", stop_signal)
         return True
+
+    def _stop(self, signal_number: int) -> None:
+        message = f"Stopped at timestep {self.num_timesteps:,}."
+        if self.folder is not None:
+            self.save(self.folder)
+            message += " The model is saved." + " Add --resume to go on." * can_resume(self.model)
+        raise Interrupted(message, signal_number)
 
     def dump(self, n_episodes: int) -> None:
         """Write a row of metrics, with an evaluation if `n_episodes` is above 0."""

@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import configure_logger
 from dualrl_plugins.data.conform import time_limit
 from dualrl_plugins.evaluation import check_fit, exact_model, exact_returns
 from dualrl_plugins.runs import build
-from dualrl_plugins.runs.config import FIELDS, INCIDENTAL, RunConfig
+from dualrl_plugins.runs.config import FIELDS, INCIDENTAL, RunConfig, agent_factory, agent_settings
 from dualrl_plugins.runs.envs import discretized, make_env
 from dualrl_plugins.runs.folder import Row, RunFolder
 from dualrl_plugins.runs.settings import Settings, Source, flatten, merge, read_settings
@@ -97,10 +97,9 @@ class _Run:
             check_fit(self.agent, self.eval_env)
         elif config.eval_every:
             raise ValueError("eval_every needs an env to evaluate in.")
-        build.make_loggers(config, "")  # an unknown one is refused before anything is written
-        defaults = {
-            key: value for key, value in getattr(self.agent, "config", {}).items() if key not in FIELDS
-        }
+        self.loggers = [build.make_part("logger", described) for described in config.loggers]
+        known = agent_settings(agent_factory(config.agent)) - {*FIELDS}
+        defaults = {key: value for key, value in getattr(self.agent, "config", {}).items() if key in known}
         limited = self.eval_env is not None and time_limit(self.eval_env) and config.eval_episodes
         usual_gap = max(config.timesteps // 10, 1) if limited else 0
         self.config = dataclasses.replace(
@@ -115,7 +114,7 @@ class _Run:
     def finish(self, folder: RunFolder | None, progress_bar: bool) -> Row:
         agent, config = self.agent, self.config
         settings = {key: value for key, value in config.flat().items() if key != "out"}
-        state = {"id": uuid.uuid4().hex[:12], "logged_until": -1}
+        state: Row = {"id": uuid.uuid4().hex[:12], "logged_until": -1}
         last = {} if folder is None else self._rewind(folder, settings, state)
         supervisor = Supervisor(config, self.eval_env, folder, last)
         agent.set_logger(self._outputs(MetricsWriter(supervisor.record)))
@@ -123,8 +122,8 @@ class _Run:
         finished = False
         with ExitStack() as stack:
             stack.callback(agent.logger.close)
-            for logger in build.make_loggers(config, str(state["id"])):
-                logger.attach(agent, settings, int(state["logged_until"]))  # type: ignore[call-overload]
+            for logger in self.loggers + build.wandb_loggers(config, state["id"]):
+                logger.attach(agent, settings, state["logged_until"])
                 stack.callback(lambda logger=logger: logger.detach(results=finished))  # type: ignore[misc]
             with supervisor.catching_signals():
                 self._learn(supervisor, progress_bar)

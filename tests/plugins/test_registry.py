@@ -31,7 +31,7 @@ def test_a_faulty_plugin_is_reported_and_stops_no_other(install_plugin, dualrl, 
     install_plugin("sound-plugin", GOOD % "mine")
     with pytest.warns(registry.PluginWarning, match=name):
         assert {"mine", "chi2"} <= set(available("divergence"))
-    with pytest.raises(LookupError, match=f"Known: .*chi2.*{name}.*{cause}"):
+    with pytest.raises(LookupError, match=f"(?s)Known: .*chi2.*{name}.*{cause}"):
         get("divergence", "theirs")
     listing = dualrl("plugins")
     assert listing.code == 0

@@ -30,7 +30,9 @@ values = st.recursive(
 )
 
 
-@pytest.mark.parametrize("content", [TEXT.encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")])
+@pytest.mark.parametrize(
+    "content", [TEXT.replace("true", '"TRUE"').encode(), TEXT.replace("\n", "\r\n").encode("utf-8-sig")]
+)
 def test_files_and_flags_set_the_same_fields(tmp_path, content):
     (tmp_path / "run.toml").write_bytes(content)
     flags = ["--agent=dual-v", "--env", "Taxi-v4", "--env-args.is_rainy", "--eval-every", "5", "--alpha=.01"]
