@@ -21,13 +21,6 @@ def endless(name: str, n: int, steps: int) -> Problem:
     return lambda _: gym.make(f"dualrl_envs:dualrl/{name}-v0", n=n, max_episode_steps=-1), steps
 
 
-CHAINS = {
-    "8-chain": endless("NChain", 8, 5_000),
-    "15-chain": endless("NChain", 15, 15_000),
-    "30-chain": endless("NChain", 30, 40_000),
-    "RiverSwim 6": endless("RiverSwim", 6, 5_000),
-    "RiverSwim 10": endless("RiverSwim", 10, 5_000),
-}
 MAIN = {"PSRL": PSRL, "CDPO": CDPO}
 PAPER = {"CDPO, least-squares reference": partial(CDPO, reference="least_squares")}
 ABLATION = {
@@ -37,10 +30,7 @@ ABLATION = {
     "η = 0.05": partial(CDPO, eta=0.05),
     "η = 1 (no constraint)": partial(CDPO, eta=1),
 }
-TOY_TEXT = {"FrozenLake-v1": 10_000, "CliffWalking-v1": 5_000, "Taxi-v4": 25_000}
-
-
-# These families played no part in choosing the defaults. Keep it so.
+TOY_TEXT = {"FrozenLake-v1": 10_000, "CliffWalking-v1": 5_000, "Taxi-v4": 20_000}
 
 
 def garnet(rng: np.random.Generator) -> Iterator[Row]:
@@ -50,6 +40,19 @@ def garnet(rng: np.random.Generator) -> Iterator[Row]:
         for target, chance in zip(rng.choice(20, 3, replace=False), rng.dirichlet(np.ones(3)), strict=True):
             yield state, action, chance * pays, target, 1.0, False
             yield state, action, chance * (1 - pays), target, 0.0, False
+
+
+# The families below played no part in choosing the defaults. Keep it so.
+
+
+def inventory(rng: np.random.Generator, room: int = 9) -> Iterator[Row]:
+    """Order up to 3 items a day, at a fee and a price, to meet a random demand. Stock costs rent."""
+    demands = rng.dirichlet(np.full(4, 2.0))
+    for stock, order, demand in np.ndindex(room + 1, 4, 4):
+        held = min(stock + order, room)
+        sold = min(held, demand)
+        profit = 4 * sold - 2 * order - (order > 0) - 0.2 * held
+        yield stock, order, demands[demand], held - sold, profit, False
 
 
 def deep_sea(rng: np.random.Generator, size: int = 8) -> Iterator[Row]:
@@ -80,11 +83,21 @@ def six_arms(_: np.random.Generator) -> Iterator[Row]:
             yield arm + 1, action, 1.0, (arm + 1) * (action == arm), prize * (action == arm), False
 
 
-def held_out(family: Callable[[np.random.Generator], Iterator[Row]], scale: float, seed: int) -> gym.Env:
+def generated(family: Callable[[np.random.Generator], Iterator[Row]], scale: float, seed: int) -> gym.Env:
     rows = [row for row in family(np.random.default_rng(seed)) if row[2] > 0]
     n_states, n_actions = (max(row[column] for row in rows) + 1 for column in (0, 1))
     table = [(s * n_actions + a, p, target, scale * reward, ends) for s, a, p, target, reward, ends in rows]
     return TabularEnv(Outcomes.from_rows(table), np.eye(1, n_states)[0], n_actions, None)
+
+
+PROBLEMS = {
+    "8-chain": endless("NChain", 8, 5_000),
+    "15-chain": endless("NChain", 15, 15_000),
+    "30-chain": endless("NChain", 30, 40_000),
+    "RiverSwim 6": endless("RiverSwim", 6, 5_000),
+    "RiverSwim 10": endless("RiverSwim", 10, 5_000),
+    "Garnet": (partial(generated, garnet, 1), 5_000),
+}
 
 
 def train(agent: Callable[..., Any], problem: Problem, seeds: range) -> list[Any]:
@@ -104,19 +117,19 @@ def print_row(*cells: str, header: bool = False) -> None:
         print("|" + "---|" * len(cells))
 
 
-def chains(agents: dict[str, Any], names: list[str], seeds: range) -> None:
-    print_row("Agent", *(f"{name}, {CHAINS[name][1]:,} steps" for name in names), header=True)
+def compare(agents: dict[str, Any], names: list[str], seeds: range) -> None:
+    print_row("Agent", *(f"{name}, {PROBLEMS[name][1]:,} steps" for name in names), header=True)
     for label, agent in agents.items():
-        print_row(label, *(regret(train(agent, CHAINS[name], seeds)) for name in names))
+        print_row(label, *(regret(train(agent, PROBLEMS[name], seeds)) for name in names))
 
 
-def families(seeds: range) -> None:
-    print_row("Family, 5,000 steps", "Rewards", *MAIN, header=True)
-    for scale in (1, 100, 0.01):
-        for family in (garnet, deep_sea, costly_grid, six_arms):
-            problem = partial(held_out, family, scale), 5_000
-            cells = (regret(train(agent, problem, seeds), scale) for agent in MAIN.values())
-            print_row(f"`{family.__name__}`", f"×{scale}", *cells)
+def families(seeds: range, scale: float) -> None:
+    print_row(f"Family, 5,000 steps, rewards ×{scale:g}", *MAIN, header=True)
+    for family in (inventory, deep_sea, costly_grid, six_arms):
+        problem = partial(generated, family, scale), 5_000
+        print_row(
+            f"`{family.__name__}`", *(regret(train(agent, problem, seeds), scale) for agent in MAIN.values())
+        )
 
 
 def toy_text(seeds: range) -> None:
@@ -130,17 +143,23 @@ def toy_text(seeds: range) -> None:
 
 
 def main() -> None:
-    tables = {
-        "main": partial(chains, MAIN | PAPER, list(CHAINS)),
-        "ablation": partial(chains, ABLATION, ["8-chain", "RiverSwim 6", "RiverSwim 10"]),
-        "held-out": families,
-        "toy-text": toy_text,
-    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=tables, nargs="?", default="main")
+    parser.add_argument(
+        "table", choices=["main", "ablation", "held-out", "toy-text"], nargs="?", default="main"
+    )
     parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the held-out families' rewards")
     arguments = parser.parse_args()
-    tables[arguments.table](range(arguments.seeds))
+    seeds = range(arguments.seeds)
+    match arguments.table:
+        case "main":
+            compare(MAIN | PAPER, list(PROBLEMS), seeds)
+        case "ablation":
+            compare(ABLATION, ["8-chain", "RiverSwim 10", "Garnet"], seeds)
+        case "held-out":
+            families(seeds, arguments.scale)
+        case "toy-text":
+            toy_text(seeds)
 
 
 if __name__ == "__main__":

@@ -167,6 +167,14 @@ class ModelBasedAgent(Agent):
             self._replan()
         return self._settled()
 
+    def _finish(self) -> None:
+        """Leave a table that exploits what is known. Learning on starts by replanning to explore again."""
+        if self.online and self.planner.tabular and self._n_updates:
+            self.context.online = False
+            self.model.fit()
+            self._plan()
+            self.context.online, self._until_replan = True, 0
+
     def _settled(self) -> bool:
         """Whether planning again on the same data would gain nothing."""
         return self.planner.tabular
@@ -185,7 +193,7 @@ class ModelBasedAgent(Agent):
 
     def _period(self) -> int:
         period = self.options.replan_every or self.planner.replan_every
-        if not self.online:
+        if not (self.online and self._n_updates):
             return period
         refilling = len(self.replay) < min(self.context.n_observed, self.options.buffer_size, LEAST_REFILL)
         return 0 if refilling else max(period, self.n_envs)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from dualrl_plugins.replay import Replay, Transitions
 
-FULL_PACE_ROWS, LEAST_PACE = 2000, 0.25
+FULL_PACE_ROWS, LEAST_PACE = 1000, 0.25
 
 
 @dataclass(kw_only=True)

@@ -23,6 +23,7 @@ class Dirichlet(Model):
 
     Args:
         optimism: the posterior standard deviations that the optimistic reference adds to each reward.
+        luck: the standard errors of the observed r + γV(s') that it adds too.
         novelty: how many times further than the prior's width an untried action's reward may lie above
             the usual. The rewards found so far say little about how large the others are.
         doubt: the evidence, as Σ log(visits), that the prior's belief in a noisy, random env is worth.
@@ -33,8 +34,11 @@ class Dirichlet(Model):
 
     tabular = True
 
-    def __init__(self, optimism: float = 0.25, novelty: float = 1e4, doubt: float = 150.0) -> None:
+    def __init__(
+        self, optimism: float = 0.25, luck: float = 2.0, novelty: float = 1e4, doubt: float = 150.0
+    ) -> None:
         self.optimism = check_number("optimism", optimism)
+        self.luck = check_number("luck", luck)
         self.novelty = check_number("novelty", novelty, 1)
         self.doubt = check_number("doubt", doubt, open_low=True)
 
@@ -104,12 +108,28 @@ class Dirichlet(Model):
 
     def reference(self, optimistic: bool) -> MDPBatch:
         """The posterior's mean outcomes and `reward_means`, which are raised if `optimistic`."""
-        rewards = self.reward_means + (self.optimism if optimistic else 0) * self.reward_stds
+        rewards = self.reward_means + (self._bonuses() if optimistic else 0)
         totals = self.counts.visits + self.prior.concentrations
         known, other = self.counts.tallies / totals[self._sources], self.prior.concentrations / totals
         if self.context.online:
             return self._batch(rewards[None], known[None], jumps=other)
         return self._batch(rewards[None], known[None], self._staying(other[None]))
+
+    def _bonuses(self) -> np.ndarray:
+        """Optimism about the prior's doubt, and about the luck in the draws of r + γV(s') so far.
+
+        V is the latest plan's. Each pair also gets the variance usual for its action, since a single draw
+        shows none. Without that, one unlucky try would rule a pair out for good.
+        """
+        counts, sources, visits = self.counts, self._sources, np.maximum(self.counts.visits, 1)
+        values = self.context.gamma * np.append(self.context.policy.state_values, 0)[self._outcomes]
+        gaps = values - (np.bincount(sources, counts.tallies * values, self._n_pairs) / visits)[sources]
+        squares = counts.squares + np.bincount(sources, counts.tallies * gaps**2, self._n_pairs)
+        squares, visits = squares.reshape(self._shape), visits.reshape(self._shape)
+        usual = (np.log(visits) * squares / visits).sum(axis=0) / (np.log(visits).sum(axis=0) + 1)
+        errors = (np.sqrt(squares + usual) / visits).ravel()
+        # Bonuses widen the next V, so this one needs a ceiling.
+        return self.optimism * self.reward_stds + np.minimum(self.luck * errors, self.prior.scale)
 
     def sample(self, count: int | None, rng: np.random.Generator) -> MDPBatch:
         """Sparse draws, whose means and covariances are exactly the posterior's.
@@ -138,7 +158,7 @@ class Dirichlet(Model):
 
     def _default_count(self) -> int:
         """Online, a few are quick and their noise explores. Offline there is one update, so take many."""
-        most = 16 if self.context.online else 512
+        most = 16 if self.context.online else 128
         return min(max(most * 750 // self._n_pairs, 4), most)
 
     def _draw_outcomes(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:

@@ -6,7 +6,7 @@ The loops are spelt out because Numba compiles them several times faster than ar
 import numpy as np
 from numba import njit
 
-TOLERANCE = 1e-9  # of a residual, relative to the largest entry of the solution
+TOLERANCE = 1e-9  # of a residual, relative to the solution's typical entry
 KRYLOV_STEPS = 100  # between restarts
 
 compiled = njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})

@@ -21,6 +21,7 @@ class Prior(NamedTuple):
     weight: float
     shape: float
     rate: float
+    scale: float  # of the rewards
     hope: float  # from 1 down to 0: whether the states never seen may still be reachable
 
 
@@ -29,9 +30,8 @@ def fit_prior(counts: Counts, doubt: float) -> Prior:
     n_states, n_pairs = len(counts.seen), len(counts.visits)
     n_actions, tried = n_pairs // n_states, counts.visits.nonzero()[0]
     if not len(tried):
-        return Prior(
-            np.ones(n_pairs), np.append(np.full(n_states, 1 / n_states), 0), 0, WEIGHT, SHAPE, RATE, 1
-        )
+        base = np.append(np.full(n_states, 1 / n_states), 0)
+        return Prior(np.ones(n_pairs), base, 0.0, WEIGHT, SHAPE, RATE, scale=1.0, hope=1.0)
     sources, outcomes = counts.outcomes()
 
     # At concentration 1, n visits turn up about log n outcomes after the first.
@@ -56,6 +56,5 @@ def fit_prior(counts: Counts, doubt: float) -> Prior:
         upside = abs(counts.highest) or -counts.lowest or 1.0
     scale = max(upside, 2 * math.sqrt(variance))
     noise = doubt / evidence + variance / scale**2
-    return Prior(
-        concentrations, base / base.sum(), mean, WEIGHT * noise, SHAPE, RATE * noise * scale**2, hope
-    )
+    weight, rate = WEIGHT * noise, RATE * noise * scale**2
+    return Prior(concentrations, base / base.sum(), mean, weight, SHAPE, rate, scale, hope)

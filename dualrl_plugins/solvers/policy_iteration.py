@@ -40,7 +40,6 @@ class PolicyIteration(Planner):
     """Policy iteration for q, then up to `n_steps` Frank-Wolfe steps for π.
 
     Each step stays inside the total-variation bound, and is taken only if it raises the mean value.
-    `q`, `visitation` (ν_q) and `start` are those of the latest update.
     """
 
     tabular = True
@@ -64,16 +63,16 @@ class PolicyIteration(Planner):
 
     def conservative_update(self, samples: Any, reference: Any, eta: float) -> None:
         samples, reference, gamma = MDPBatch.of(samples), MDPBatch.of(reference), self.context.gamma
-        self.q = policy = self.context.policy.table.copy()
-        self.start = start = self._start(reference.initial)
-        visits = reference.visits(self.q, gamma, start)[0]
-        self.visitation = visits / visits.sum()
+        q = policy = self.context.policy.table.copy()
+        start = self.start(reference.initial)
+        visits = reference.visits(q, gamma, start)[0]
+        visitation = visits / visits.sum()
         values = q_values = samples.evaluate(policy, gamma)
         for _ in range(self.n_steps):
             gradient = np.einsum(
                 "ms,msa->sa", samples.visits(policy, gamma, start), samples.action_values(values, gamma)
             )
-            direction = best_within_tv(gradient, self.q, self.visitation, eta) - policy
+            direction = best_within_tv(gradient, q, visitation, eta) - policy
             if np.vdot(gradient, direction) <= SMALL_GAIN * (values - q_values).sum(axis=0) @ start:
                 break
             for size in STEP_SIZES:
@@ -86,12 +85,12 @@ class PolicyIteration(Planner):
                 break
         self.context.policy.table[:], self.context.policy.state_values[:] = policy, values.mean(axis=0)
         self._metrics = {
-            "train/tv": float(self.visitation @ np.abs(policy - self.q).sum(axis=1) / 2),
+            "train/tv": float(visitation @ np.abs(policy - q).sum(axis=1) / 2),
             "train/predicted_improvement": float((values - q_values).mean(axis=0) @ start),
         }
 
-    def _start(self, initial: np.ndarray) -> np.ndarray:
-        """The policy must serve both the episodes under way and those to come."""
+    def start(self, initial: np.ndarray) -> np.ndarray:
+        """Where values and ν_q count from: the policy serves the episodes under way and those to come."""
         if self.context.observations is None:
             return initial
         states = self.context.policy.index(self.context.observations)
