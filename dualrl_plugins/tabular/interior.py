@@ -12,7 +12,6 @@ MAX_STEPS = 400
 PATIENCE = 15  # steps without a better point after which rounding error has won
 COMPLEMENTARITY = 1e-14  # tight, because a state's value is only as exact as this over its occupancy
 TOLERANCE = 1e-11
-LAG = 0.01
 TO_BOUNDARY = 0.99
 
 
@@ -30,9 +29,10 @@ def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, ga
     """
     transposed, magnitudes, size = matrix.T, abs(matrix), matrix.shape[1]
     equations = NormalEquations(matrix)
-    # The start must outweigh the solution, whose multipliers a steep penalty makes large.
-    x, y = np.ones(size), np.zeros(len(rhs))
-    z = np.full(size, max(-objective.derivatives(x)[0].min() / size, 1))
+    # A start far below the solution can diverge, and one far above it is slow. Likewise for z, which a
+    # steep penalty makes large.
+    x, y = np.full(size, size**-0.5), np.zeros(len(rhs))
+    z = np.full(size, max(-(x * objective.derivatives(x)[0]).min(), 1))
     best, least_error, deadline = None, np.inf, MAX_STEPS
 
     def certify() -> Point:
@@ -51,11 +51,10 @@ def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, ga
         gradient, curvature = objective.derivatives(x)
         advantage = gradient - transposed @ y
         shortfall, flow, slackness = rhs - matrix @ x, magnitudes @ x, x @ z
-        imbalance, enough = x @ np.abs(advantage + z), TOLERANCE + COMPLEMENTARITY * (flow @ np.abs(y))
         if slackness <= COMPLEMENTARITY * min(x.sum(), 1):
             point = certify()
-            error = point.gap + imbalance  # the gap is second-order in the values' error
-            if error <= enough:
+            error = point.gap + x @ np.abs(advantage + z)  # the gap is second-order in the values' error
+            if error <= TOLERANCE + COMPLEMENTARITY * (flow @ np.abs(y)):
                 return point
             if error < least_error:
                 best, least_error, deadline = point, error, count + PATIENCE
@@ -65,9 +64,7 @@ def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, ga
 
         dx, _, dz, overshoot = direction(0.0, shortfall, 1e-2)
         reach = 1 / max(overshoot, 1)
-        predicted = (x + reach * dx) @ (z + reach * dz) / slackness
-        # A steep penalty is slow to balance, and steps that ran ahead of it would jam at the boundary.
-        centring = min(max(predicted**3, LAG * (imbalance - enough) / slackness, 1e-3), 1)
+        centring = min(max(((x + reach * dx) @ (z + reach * dz) / slackness) ** 3, 1e-3), 1)
         # The shortfall shrinks no faster than the slackness. What is left of it trickles into every
         # state, so no occupancy underflows however remote the state is.
         push = (centring * slackness / size - dx * dz) / x
