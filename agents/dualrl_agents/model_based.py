@@ -144,9 +144,8 @@ class ModelBasedAgent(Agent):
 
     def _warming_up(self) -> bool:
         wanted = self.options.learning_starts
-        return self.online and self.context.n_observed < max(
-            self.planner.warmup if wanted is None else wanted, 1
-        )
+        wanted = max(self.planner.warmup if wanted is None else wanted, 1)
+        return self.online and (self.context.n_observed < wanted or not (self.planner.tabular or self.replay))
 
     def _explore(self, observations: Any) -> np.ndarray:
         if not self._n_updates and self._warming_up():

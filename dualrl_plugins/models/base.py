@@ -42,7 +42,7 @@ class Context:
 
     @property
     def pace(self) -> float:
-        """The share of their updates per step that networks make. A new row matters less among many."""
+        """Falls from 1 as data grows and a new row matters less. It scales updates and exploration."""
         return min(max((FULL_PACE_ROWS / max(self.n_observed, 1)) ** 0.5, LEAST_PACE), 1.0)
 
     def rate(self, default: float) -> float:

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,18 @@ TERMINATION_WEIGHT = 4.0
 ONE_SIGMA = math.erf(2**-0.5)
 BLOWN_UP = 1e3  # a hold-out error, in spreads
 CHUNK = 100_000
+# While the state explains less than this share of the reward's variance, there is nothing to exploit.
+LEAST_SIGNAL = 0.01
+BLIND_OPTIMISM, BLIND_CURIOSITY = 20, 10  # then the bonus is this much larger, and starts this much sooner
+
+
+class Check(NamedTuple):
+    """What held-out rows show, in spreads of the targets."""
+
+    error: float = math.inf
+    disagreement: float = 0.0
+    signal: float = 0.0
+    """The variance of the predicted reward that is due to the state."""
 
 
 class Ensemble(Model):
@@ -77,7 +89,7 @@ class Ensemble(Model):
         self._states, self._targets = Columns(size), Columns(size + 2)
         self._fitted = copy.deepcopy([self._states, self._targets])  # as they were at the last fit
         self.calibration = torch.ones(size + 1, device=policy.device)
-        self._error, self._disagreement = 0.0, 0.0
+        self.check = Check()
 
     def observe(self, transitions: Transitions) -> None:
         for start in range(0, len(transitions.rewards), CHUNK):
@@ -100,7 +112,10 @@ class Ensemble(Model):
             self._fitted = copy.deepcopy([self._states, self._targets])
 
     def reference(self, optimistic: bool) -> Reference:
-        return Reference(self, self.optimism if optimistic else 0.0, self._disagreement)
+        optimism, usual = self.optimism * self.context.pace * optimistic, self.check.disagreement
+        if self.check.signal < LEAST_SIGNAL and not self.units.can_end:
+            optimism, usual = optimism * BLIND_OPTIMISM, usual / BLIND_CURIOSITY
+        return Reference(self, optimism, usual)
 
     def sample(self, count: int | None, rng: np.random.Generator) -> Members:
         return Members(self, rng.permutation(self.n_members)[:count].tolist())
@@ -113,18 +128,19 @@ class Ensemble(Model):
             self._adam.descend(self._loss(), rate * (1 - done / count))
             if (count - done - 1) % CHECK_EVERY:
                 continue
-            error, disagreed, calibration = self._check()
+            check, calibration = self._check()
+            error = check.error
             if not error < BLOWN_UP:
                 flat.copy_(best)
                 self._adam.reset()
                 raise DivergenceError(
-                    f"The ensemble blew up: its hold-out error is {error:.3g} standard deviations. It is back "
-                    "at its last good weights, and the agent can be saved. Try a lower learning_rate."
+                    f"The ensemble blew up: its hold-out error is {error:.3g} standard deviations. It is "
+                    "back at its last good weights, and the agent can be saved. Try a lower learning_rate."
                 )
             waited += 1
             if error < least_error:
                 best, least_error, waited = flat.clone(), error, 0
-                self._error, self._disagreement, self.calibration = error, disagreed, calibration
+                self.check, self.calibration = check, calibration
             elif waited == PATIENCE:
                 break
         flat.copy_(best)
@@ -154,19 +170,21 @@ class Ensemble(Model):
         return ((firsts + torch.arange(self.n_members)[:, None]) % n_rows).to(self.context.policy.device)
 
     @torch.no_grad()
-    def _check(self) -> tuple[float, float, Tensor]:
-        """On held-out rows: the error, the disagreement, and the factor that makes ±noise cover 68%."""
+    def _check(self) -> tuple[Check, Tensor]:
+        """The figures, and the factor for each target that makes ±noise cover 68% of held-out errors."""
         inputs, targets, _ = self._rows(self.held_out())
-        layers = self.network.layers()
+        layers, size = self.network.layers(), targets.shape[2] - 1
         means, noise, _ = predict(layers, inputs)
         errors = means - targets
-        ratios = (errors.abs() / noise).flatten(0, 1)
-        together = predict(layers, inputs.flatten(0, 1).expand(self.n_members, -1, -1))[0]
-        return (
-            float(errors.square().mean().sqrt()),
-            float(disagreement(together)[1].mean()),
-            ratios.quantile(ONE_SIGMA, dim=0),
+        rows = inputs.flatten(0, 1)
+        elsewhere = torch.cat([rows[:, :size].roll(inputs.shape[1] // 2, 0), rows[:, size:]], dim=1)
+        here, there = (predict(layers, x.expand(self.n_members, -1, -1))[0] for x in (rows, elsewhere))
+        check = Check(
+            error=float(errors.square().mean().sqrt()),
+            disagreement=float(disagreement(here)[1].mean()),
+            signal=float((here - there)[..., -1].mean(0).square().mean() / 2),
         )
+        return check, (errors.abs() / noise).flatten(0, 1).quantile(ONE_SIGMA, dim=0)
 
     def _rows(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Scaled inputs, scaled targets and terminations, whose leading axes are those of `slots`."""
@@ -176,7 +194,7 @@ class Ensemble(Model):
         return inputs.view(*shape, -1), targets.view(*shape, -1), rows.terminations.view(shape).float()
 
     def metrics(self) -> dict[str, float]:
-        return {"train/model_error": self._error, "train/disagreement": self._disagreement}
+        return {"train/model_error": self.check.error, "train/disagreement": self.check.disagreement}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -184,7 +202,7 @@ class Ensemble(Model):
             "adam": self._adam.state_dict(),
             "columns": [vars(columns) for columns in (self._states, self._targets, *self._fitted)],
             "calibration": self.calibration,
-            "figures": [self._error, self._disagreement],
+            "check": self.check,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -195,7 +213,7 @@ class Ensemble(Model):
         ):
             vars(columns).update(saved)
         self.calibration.copy_(state["calibration"])
-        self._error, self._disagreement = state["figures"]
+        self.check = Check(*state["check"])
         states, targets = self._fitted
         if targets.count:
             self.units = Units(states, targets, self.context.policy)

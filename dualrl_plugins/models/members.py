@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 Known = Callable[[Tensor, Tensor, Tensor], Any]
 LEAST_NOISE = 1e-3
-MOST_BONUS = 2.0
 
 
 def predict(layers: Sequence[Tensor], inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -23,7 +22,7 @@ def predict(layers: Sequence[Tensor], inputs: Tensor) -> tuple[Tensor, Tensor, T
     outputs = run_stack(layers, inputs)
     size = outputs.shape[2] // 2
     means, noise, logits = outputs.split([size, size, 1], dim=2)
-    return means, functional.softplus(noise.contiguous() - 1) + LEAST_NOISE, logits[..., 0]
+    return means, functional.softplus(noise - 1) + LEAST_NOISE, logits.squeeze(2)
 
 
 def disagreement(means: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,9 +55,9 @@ class EnsembleSimulator(Simulator):
             means = torch.addcmul(means, draws, noise.detach() * self._calibration)
         following, rewards = self._units.outcomes(given[0], means)
         if self._reward is not None:
-            rewards = _call("reward", self._reward, *given, following)
+            rewards = _known("reward", self._reward(*given, following), rewards)
         if self._termination is not None:
-            ending = _call("termination", self._termination, *given, following)
+            ending = _known("termination", self._termination(*given, following), ending)
         elif not self._units.can_end:
             ending = torch.zeros_like(rewards)
         return Step(following, rewards, ending)
@@ -81,12 +80,12 @@ class Reference(EnsembleSimulator):
     """The members' average, which is the least-squares estimate under the posterior.
 
     Rewards rise by `optimism` reward spreads for each factor of e by which the members disagree more than
-    they do on the data, where they disagree by `usual`.
+    `usual`.
     """
 
     def __init__(self, ensemble: "Ensemble", optimism: float, usual: float) -> None:
         super().__init__(ensemble, range(ensemble.n_members))
-        self._bonus, self._usual = optimism * self._units.reward_scale, usual
+        self._bonus, self._usual = optimism * self._units.reward_scale, max(usual, 1e-12)
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
@@ -97,16 +96,18 @@ class Reference(EnsembleSimulator):
         deviations, overall = disagreement(means)
         rewards = step.rewards
         if self._bonus:
-            rewards = rewards + self._bonus * (overall / self._usual).log_().clamp_(0, MOST_BONUS)
+            rewards = rewards + self._bonus * (overall / self._usual).log_().clamp_(min=0)
         uncertainty = (deviations * self._units.target_spread)[:, :-1].reshape(observations.shape)
         return step._replace(rewards=rewards, uncertainty=uncertainty)
 
 
-def _call(name: str, function: Known, observations: Tensor, actions: Tensor, following: Tensor) -> Tensor:
-    values = torch.as_tensor(function(observations, actions, following), device=observations.device)
-    if values.shape not in ((len(actions),), (len(actions), 1)):
+def _known(name: str, returned: Any, learned: Tensor) -> Tensor:
+    """What the user's function `returned`. If it has no gradient, it borrows that of the `learned` values."""
+    values = torch.as_tensor(returned, device=learned.device)
+    if values.shape not in ((len(learned),), (len(learned), 1)):
         raise ValueError(
-            f"The {name} function must return one value for each of {len(actions)} rows, "
+            f"The {name} function must return one value for each of {len(learned)} rows, "
             f"not the shape {tuple(values.shape)}."
         )
-    return values.flatten().float()
+    values = values.flatten().float()
+    return values if values.requires_grad else values + (learned - learned.detach())

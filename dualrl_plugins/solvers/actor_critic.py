@@ -26,13 +26,14 @@ SATURATED, SATURATION_PENALTY = 2.0, 1e-2  # past this, tanh passes on too littl
 
 
 class Rollout(NamedTuple):
-    """Imagined steps. Each field has the shape (steps, batch, ...), and the first two have a last step more."""
+    """Imagined steps, as tensors of shape (steps, batch, ...). `features` has the last state too."""
 
-    observations: Tensor
     features: Tensor
     actions: Tensor
     rewards: Tensor
     discounts: Tensor
+    first: Distribution
+    """The policy at the first step."""
 
     @property
     def weights(self) -> Tensor:
@@ -46,9 +47,11 @@ class ActorCritic(Planner):
     """Trains the policy and a critic on rollouts of `horizon` steps that branch off the data.
 
     An env step pays for `updates_per_step` updates, which CDPO's two phases share. `noise` is the standard
-    deviation of continuous actions, as a share of their half range, or the share of discrete ones that are
-    uniform in a rollout. A subclass writes `_improve`. After a conservative update, `q` is the actor that it
-    started from, and `visited` is the rollout of q under the reference on which the bound holds.
+    deviation of continuous actions, as a share of their half range. Both fall as data grows. With discrete
+    actions, `noise` is the share of a rollout's that are uniform.
+
+    A subclass writes `_improve`. After a conservative update, `q` is the actor that it started from, and
+    `visited` is the rollout of q under the reference on which the bound holds.
     """
 
     def __init__(self, horizon: int, updates_per_step: float, noise: float) -> None:
@@ -66,7 +69,7 @@ class ActorCritic(Planner):
             raise ValueError(f"{type(self).__name__} needs MlpPolicy, with no features extractor.")
         self.actor, self.critic = policy.actor, Critic(policy).to(policy.device)
         if not self.critic.discrete:
-            self.actor.log_std.data.fill_(math.log(self.noise))
+            self.actor.log_std.requires_grad_(False).fill_(math.log(self.noise))
         self.q = copy.deepcopy(self.actor).requires_grad_(False)
         self._actor_adam, self._critic_adam = (
             Adam(self.actor.net.parameters()),
@@ -100,6 +103,8 @@ class ActorCritic(Planner):
                 f"{type(self).__name__} needs a model that hands out a Simulator, not {dynamics!r}."
             )
         replay = self.context.replay
+        if self.context.period and not self.critic.discrete:
+            self.actor.log_std.fill_(math.log(self.noise * self.context.pace**0.5))
         if self.context.period and len(replay) >= RESCALE_GROWTH * self._n_scaled:
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
@@ -116,9 +121,9 @@ class ActorCritic(Planner):
             self._actor_adam.reset()
             self._critic_adam.reset()
             raise DivergenceError(
-                "Planning blew up: the model's rollouts or the updates gave NaN or an infinity. The policy is "
-                "back at its last good weights, and the agent can be saved. Check any reward function of "
-                "yours, or try a lower learning_rate."
+                "Planning blew up: the model's rollouts or the updates gave NaN or an infinity. The policy "
+                "is back at its last good weights, and the agent can be saved. Check any reward function "
+                "of yours, or try a lower learning_rate."
             )
 
     @torch.no_grad()
@@ -145,28 +150,33 @@ class ActorCritic(Planner):
     def imagine(self, dynamics: Simulator, size: int, *, explore: bool = True) -> Rollout:
         """Follow the policy in `dynamics`, from about `size` observations in the data."""
         context, scaler = self.context, self.policy.scaler
-        observations = [self.draw_starts(dynamics, size)]
-        features, steps = [scaler.forward(observations[0])], []
+        observations = self.draw_starts(dynamics, size)
+        features, distributions, steps = [scaler.forward(observations)], [], []
         for _ in range(self.horizon):
             distribution = self.actor.forward(features[-1], fast=True)
             if explore and self.critic.discrete:
                 mixed = distribution[0].exp() * (1 - self.noise) + self.noise / self.actor.size
                 distribution = distribution._replace(log_probabilities=mixed.log().nan_to_num())
             actions = distribution.sample(context.generator)
-            step = dynamics.step(observations[-1], self.actor.to_env(actions), context.generator)
-            observations.append(step.next_observations)
-            features.append(scaler.forward(step.next_observations))
-            steps.append((actions, step.rewards.float(), step.terminations.float()))
+            observations, rewards, ended, _ = dynamics.step(
+                observations, self.actor.to_env(actions), context.generator
+            )
+            features.append(scaler.forward(observations))
+            distributions.append(distribution)
+            steps.append((actions, rewards.float(), ended.float()))
         actions, rewards, terminations = map(torch.stack, zip(*steps, strict=True))
         discounts = context.gamma * (1 - terminations)
         if not self.critic.scale:
             self.critic.start(rewards.detach(), discounts.detach())
-        return Rollout(torch.stack(observations), torch.stack(features), actions, rewards, discounts)
+        return Rollout(torch.stack(features), actions, rewards, discounts, distributions[0])
 
     def state_values(self, features: Tensor) -> Tensor:
         """V(s) = Q(s, the policy's best action), differentiable in the features alone."""
         outputs = self.actor.net.forward(features, fast=True, frozen=True)
-        return self.critic.values(features, outputs.argmax(1) if self.critic.discrete else outputs.tanh())
+        return self.critic.values(features, self._best(outputs))
+
+    def _best(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(1) if self.critic.discrete else outputs.tanh()
 
     def _returns(self, rollout: Rollout) -> Tensor:
         values = self.state_values(rollout.features[1:].flatten(0, 1)).view_as(rollout.rewards)

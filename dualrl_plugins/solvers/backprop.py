@@ -7,7 +7,7 @@ from dualrl_plugins.solvers.actor_critic import ActorCritic
 class Backprop(ActorCritic):
     """Ascends the λ-return of a short rollout, differentiated through the model and the critic."""
 
-    def __init__(self, horizon: int = 4, updates_per_step: float = 2.0, noise: float = 0.3) -> None:
+    def __init__(self, horizon: int = 3, updates_per_step: float = 2.0, noise: float = 0.3) -> None:
         super().__init__(horizon, updates_per_step, noise)
 
     def setup(self) -> None:
@@ -19,11 +19,11 @@ class Backprop(ActorCritic):
         size = self.context.batch_size
         for _ in range(count):
             rollout = self.imagine(dynamics, max(size // 2, 1))
+            if not (rollout.features.requires_grad or rollout.rewards.requires_grad):
+                raise ValueError("The backprop solver needs a differentiable model. Use dyna or mpc.")
             returns = self._returns(rollout)
-            starts = rollout.features[0].detach()
-            self._actor_step(
-                returns[0].mean() / -self.critic.scale, starts, self.actor.forward(starts, fast=True)
-            )
+            loss = returns[0].mean() / -self.critic.scale
+            self._actor_step(loss, rollout.features[0].detach(), rollout.first)
             examples = self._examples(rollout, returns)
             for half in range(2):
                 self._critic_step(*(part[half::2] for part in examples))

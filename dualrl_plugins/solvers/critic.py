@@ -48,7 +48,7 @@ class Critic(nn.Module):
 
     @torch.no_grad()
     def standardise(self, targets: Tensor) -> Tensor:
-        """Move the units towards those of `targets` and leave Q as it is (PopArt, van Hasselt et al., 2016)."""
+        """Move the units towards those of `targets`, leaving Q as it is (PopArt)."""
         offset = self.offset + RESCALE_RATE * (float(targets.mean()) - self.offset)
         spread = max(float((targets - offset).square().mean().sqrt()), 1e-4 * abs(offset), 1e-12)
         scale = self.scale + RESCALE_RATE * (spread - self.scale)

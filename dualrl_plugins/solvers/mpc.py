@@ -45,12 +45,11 @@ class MPC(Dyna):
     def setup(self) -> None:
         super().setup()
         self._reference: Simulator | None = None
-        self._samples: Simulator | None = None
         self._eta = 0.0
 
     def referential_update(self, dynamics: Any) -> None:
         super().referential_update(dynamics)
-        self._reference, self._samples = dynamics, None
+        self._reference, self._eta = dynamics, 0.0
 
     def conservative_update(self, samples: Any, reference: Any, eta: float) -> None:
         super().conservative_update(samples, reference, eta)
@@ -73,14 +72,13 @@ class MPC(Dyna):
         search = mean, torch.full_like(mean, FIRST_SPREAD)
         left = self.iterations
         if self._reference is None:
-            q = self.actor(self.policy.features(observation[None]))
-            anchor = q[0].exp() if self.critic.discrete else q[0].tanh()
+            anchor = self._expected(self.policy.features(observation[None]))
         else:
-            left = 0 if self._samples is None else left // 2
+            left = left // 2 if self._eta else 0
             for _ in range(self.iterations - left):
                 search, anchor = self._refine(self._reference, observation, search, generator)
         q = policy = self._distribution(anchor)
-        if self._samples is None:
+        if not self._eta:
             return q, policy
         search = search[0], search[1].clamp(min=self.noise)  # wide enough to reach the bound
         for _ in range(left):
@@ -101,7 +99,7 @@ class MPC(Dyna):
         search: tuple[Tensor, Tensor],
         generator: torch.Generator,
     ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        """One iteration: the elites' mean and spread, and the mean of their first actions (one-hot if discrete)."""
+        """One iteration: the elites' mean and spread, and their mean first action (one-hot if discrete)."""
         mean, spread = search
         draws = torch.randn(self.candidates, *mean.shape, generator=generator, device=mean.device)
         draws[0] = 0
@@ -115,13 +113,11 @@ class MPC(Dyna):
     def _score(self, dynamics: Simulator, observation: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's return and first action. Steps are expected ones, since noise would blur the ranking."""
         observations = observation.expand(len(corrections), *observation.shape)
-        returns, discount, taken = 0.0, torch.ones((), device=observation.device), []
+        returns, taken = torch.zeros((), device=observation.device), []
+        discount = torch.ones_like(returns)
         for correction in corrections.unbind(1):
-            outputs = self.actor.net.forward(self.policy.features(observations), fast=True)
-            if self.critic.discrete:
-                taken.append((outputs.softmax(1) + correction).argmax(1))
-            else:
-                taken.append((outputs.tanh() + correction).clamp_(-1, 1))
+            corrected = self._expected(self.policy.features(observations)) + correction
+            taken.append(corrected.argmax(1) if self.critic.discrete else corrected.clamp_(-1, 1))
             observations, rewards, ended, _ = dynamics.step(observations, self.actor.to_env(taken[-1]), None)
             returns, discount = (
                 returns + discount * rewards,
@@ -129,13 +125,15 @@ class MPC(Dyna):
             )
         return returns + discount * self.state_values(self.policy.features(observations)), taken[0]
 
+    def _expected(self, features: Tensor) -> Tensor:
+        """The actor's mean action, which for discrete ones is their probabilities."""
+        outputs = self.actor.net.forward(features, fast=True)
+        return outputs.softmax(1) if self.critic.discrete else outputs.tanh()
+
     def _distribution(self, mean: Tensor) -> Distribution:
         if self.critic.discrete:
             return Categorical((mean * (1 - DOUBT) + DOUBT / self.actor.size).log())
         return Gaussian(mean.clamp(-1 + 1e-6, 1 - 1e-6).atanh(), self.actor.log_std)
-
-    def _best(self, outputs: Tensor) -> Tensor:
-        return outputs.argmax(1) if self.critic.discrete else outputs.tanh()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"eta": self._eta}

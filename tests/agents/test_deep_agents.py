@@ -148,3 +148,20 @@ def test_unsuitable_spaces_are_refused():
         HUCRL("TabularPolicy", "FrozenLake-v1")
     with pytest.raises(ValueError, match="Use TabularPolicy"):
         CDPO("MlpPolicy", "FrozenLake-v1")
+
+
+def test_an_agent_saved_while_warming_up_goes_on(tmp_path):
+    loaded = reloaded(build().learn(15), tmp_path, env="Pendulum-v1").learn(10)
+    assert loaded._n_updates and loaded._metrics()["train/model_error"] < np.inf
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
+@pytest.mark.parametrize("solver", ["backprop", "mpc"])
+def test_observations_of_any_shape_and_type(dtype, solver):
+    space = gym.spaces.Box(0, 200, (3, 1), dtype)
+    env = gym.wrappers.TransformObservation(
+        gym.make("Pendulum-v1"), lambda state: (10 * state[:, None] + 100).astype(dtype), space
+    )
+    agent = build(HUCRL, env, solver).learn(24)
+    for given in (np.float32, np.float64):
+        assert agent.predict(space.sample().astype(given))[0] in agent.action_space

@@ -148,3 +148,25 @@ def test_known_functions_replace_the_learned_ones(inputs):
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Ensemble(**bad)
+
+
+def test_a_known_function_without_a_gradient_borrows_the_learned_one(model, inputs, monkeypatch):
+    monkeypatch.setattr(model, "reward", lambda s, a, t: np.zeros(len(a)))
+    actions = inputs[1].requires_grad_()
+    rewards = model.reference(optimistic=False).step(inputs[0], actions, None).rewards
+    assert not rewards.any()
+    (slopes,) = torch.autograd.grad(rewards.sum(), actions)
+    assert (slopes + 2e4 * actions).abs().mean() < 0.25 * 1e4
+
+
+@pytest.mark.parametrize("slope", [0, 1])
+def test_optimism_is_strong_until_the_state_matters_to_the_reward(slope):
+    states, actions = np.random.default_rng(0).uniform(-1, 1, (2, 300, 1)).astype(np.float32)
+    rewards = (slope * states - actions**2)[:, 0]
+    data = Dataset(observations=states, actions=actions, rewards=rewards, next_observations=states + actions)
+    model = CDPO("MlpPolicy", dataset=data, model=Ensemble(2, [16], 1), seed=0).learn(1).model
+    hopeful, plain = (
+        model.reference(flag).step(torch.tensor(states), torch.tensor(actions), None).rewards
+        for flag in (True, False)
+    )
+    assert ((hopeful - plain).mean() > rewards.std()) == (slope == 0)
