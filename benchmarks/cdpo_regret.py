@@ -23,14 +23,14 @@ def endless(name: str, n: int, steps: int) -> Problem:
 
 MAIN = {"PSRL": PSRL, "CDPO": CDPO}
 PAPER = {"CDPO, least-squares reference": partial(CDPO, reference="least_squares")}
-ABLATION = {
+ABLATION = PAPER | {
     "Referential update alone": partial(CDPO, conservative=False),
     "The same on least squares (greedy)": partial(CDPO, eta=0, reference="least_squares"),
     "Conservative update alone": partial(CDPO, referential=False),
     "η = 0.05": partial(CDPO, eta=0.05),
     "η = 1 (no constraint)": partial(CDPO, eta=1),
 }
-TOY_TEXT = {"FrozenLake-v1": 10_000, "CliffWalking-v1": 5_000, "Taxi-v4": 20_000}
+TOY_TEXT = {"FrozenLake-v1": 10_000, "Taxi-v4": 20_000}
 
 
 def garnet(rng: np.random.Generator) -> Iterator[Row]:
@@ -145,7 +145,7 @@ def toy_text(seeds: range) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "table", choices=["main", "ablation", "held-out", "toy-text"], nargs="?", default="main"
+        "table", choices=["main", "paper", "ablation", "held-out", "toy-text"], nargs="?", default="main"
     )
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the held-out families' rewards")
@@ -153,7 +153,9 @@ def main() -> None:
     seeds = range(arguments.seeds)
     match arguments.table:
         case "main":
-            compare(MAIN | PAPER, list(PROBLEMS), seeds)
+            compare(MAIN, list(PROBLEMS), seeds)
+        case "paper":
+            compare(PAPER, ["8-chain", "15-chain", "30-chain"], seeds)
         case "ablation":
             compare(ABLATION, ["8-chain", "RiverSwim 10", "Garnet"], seeds)
         case "held-out":

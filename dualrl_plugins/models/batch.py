@@ -39,7 +39,7 @@ class MDPBatch:
             raise ValueError(
                 f"A tabular model must return a TabularMDP, a list of them or an MDPBatch, not {dynamics!r}."
             )
-        pairs, successors = sum(mdp.transitions for mdp in mdps).nonzero()
+        pairs, successors = sum((mdp.transitions for mdp in mdps[1:]), mdps[0].transitions).nonzero()
         return cls(
             pairs=pairs.astype(np.int64),
             successors=np.tile(successors.astype(np.int64), (len(mdps), 1)),
