@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 from hypothesis import settings
@@ -16,3 +18,18 @@ def private_wandb_folders(tmp_path_factory, monkeypatch):
     folder.mkdir(exist_ok=True)
     for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR", "ARTIFACT_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(folder))
+
+
+@pytest.fixture(scope="session")
+def pip_install(tmp_path_factory):
+    """Builds a project or an sdist, installs it alone in a new folder, and returns that folder."""
+
+    def install(source):
+        site = tmp_path_factory.mktemp("site")
+        offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir", "--no-compile"]
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", site, source], check=True
+        )
+        return site
+
+    return install

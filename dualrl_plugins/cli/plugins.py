@@ -1,6 +1,7 @@
 """`dualrl plugins` and its subcommands."""
 
 import warnings
+from typing import Annotated
 
 import typer
 
@@ -27,3 +28,14 @@ def plugins(context: typer.Context) -> None:
         print(f"Clash: several plugins claim the {kind} {name!r}.")
     for plugin, why in host.failures:
         print(one_line(f"Failed: {plugin}: {why}"))
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(help="The new package and its folder, such as my-plugin.")],
+) -> None:
+    """Write a small working plugin package, with tests."""
+    from dualrl_plugins.scaffold import new_plugin
+
+    folder = new_plugin(name)
+    print(f'Wrote {folder}. Next:\n  cd {folder}\n  pip install --editable ".[test]"\n  pytest')
