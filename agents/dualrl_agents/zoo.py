@@ -1,0 +1,25 @@
+"""`python -m dualrl_agents.zoo train|enjoy ...`: RL Zoo's scripts, with every plugin's agents and envs."""
+
+import sys
+
+from dualrl_plugins import available, get, register_envs
+from dualrl_plugins.extras import import_extra
+
+
+def register() -> None:
+    """Make the agents and envs known to RL Zoo. Its own algorithms keep their names."""
+    algorithms = import_extra("rl_zoo3", "zoo").ALGOS
+    algorithms.update({name: get("agent", name) for name in available("agent") if name not in algorithms})
+    register_envs()
+
+
+def main() -> None:
+    if sys.argv[1:2] not in (["train"], ["enjoy"]):
+        sys.exit("Usage: python -m dualrl_agents.zoo train|enjoy [RL Zoo's options, or --help]")
+    register()
+    script = sys.argv.pop(1)
+    getattr(import_extra(f"rl_zoo3.{script}", "zoo"), script)()
+
+
+if __name__ == "__main__":
+    main()
