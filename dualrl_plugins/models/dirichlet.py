@@ -56,8 +56,10 @@ class Dirichlet(Model):
         if max(len(self._pending), len(transitions.actions)) >= MOST_PENDING:
             self.fit()
             return
-        recent, visits = self._recent, self.counts.visits
-        for pair in self._pairs(transitions.observations, transitions.actions).tolist():
+        recent, visits, policy = self._recent, self.counts.visits, self.context.policy
+        states = policy.index(transitions.observations).tolist()  # for a few rows, ints beat arrays
+        for state, action in zip(states, transitions.actions.tolist(), strict=True):
+            pair = self._pairs(state, action)
             recent[pair] += 1
             # Once a pair's data has doubled, the plan that chose it is out of date.
             self._doubled |= recent[pair] >= visits.item(pair)
@@ -75,17 +77,15 @@ class Dirichlet(Model):
         self.prior = fit_prior(self.counts, self.doubt)
         self._fit_rewards()
 
-    def _pairs(self, observations: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        policy = self.context.policy
-        return policy.index(observations) * policy.n_actions + actions.astype(np.int64) - policy.first_action
+    def _pairs(self, states: Any, actions: Any) -> Any:
+        return states * self._shape[1] + actions - self.context.policy.first_action
 
     def _count_pending(self, counts: Counts) -> None:
         if self._pending:
-            fields = list(zip(*self._pending, strict=True))[:5]
+            index, fields = self.context.policy.index, list(zip(*self._pending, strict=True))[:5]
             observations, actions, rewards, following, ended = map(np.concatenate, fields)
-            counts.add(
-                self._pairs(observations, actions), rewards, self.context.policy.index(following), ended
-            )
+            pairs = self._pairs(index(observations), actions.astype(np.int64))
+            counts.add(pairs, rewards, index(following), ended)
 
     def _fit_rewards(self) -> None:
         """A pair's mean reward is `reward_means` + `reward_stds`·t for a Student's t of variance 1.
