@@ -52,7 +52,7 @@ def load(
     cls: type[A],
     location: archive.Location,
     env: Any,
-    dataset: Dataset | None,
+    dataset: Any,
     custom_objects: dict[str, Any],
     overrides: dict[str, Any],
 ) -> A:
