@@ -1,18 +1,26 @@
 """The commands that use a saved model."""
 
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from dualrl_plugins.cli.options import Env, EnvArgs, SavedModel, Seed
+from dualrl_plugins.cli.options import Columns, Env, EnvArgs, SavedModel, Seed
 from dualrl_plugins.cli.output import print_table, watched
+
+N_STARTS = 1000
 
 
 def evaluate(
     path: SavedModel,
     env: Env = None,
     env_args: EnvArgs = None,
+    dataset: Annotated[
+        str | None,
+        Option(metavar="DATA", help="Estimate the discounted return from this log, and run nothing."),
+    ] = None,
+    columns: Columns = None,
     episodes: Annotated[int, Option(metavar="N", help="How many episodes to run.")] = 100,
     max_steps: Annotated[
         int | None, Option(metavar="N", help="Cut episodes here. By default the time limit, or else 10,000.")
@@ -22,18 +30,25 @@ def evaluate(
     ] = False,
     seed: Seed = 0,
 ) -> None:
-    """Measure a model's return.
+    """Measure a model's return, or estimate it from a dataset.
 
     The env is by default the one where it learned. A policy for a binned env also runs in the continuous one.
     """
     from dualrl_plugins import evaluation
+    from dualrl_plugins.data.dataset import Dataset
     from dualrl_plugins.runs.envs import describe_env
     from dualrl_plugins.runs.saved import env_for, load_model
-    from dualrl_plugins.runs.settings import parse_pairs
+    from dualrl_plugins.runs.settings import parse_columns, parse_pairs
 
     model = load_model(path)
     model.set_random_seed(seed)
-    with env_for(path, model, env, parse_pairs(env_args or [])) as world:
+    arguments = parse_pairs(env_args or [])
+    if dataset is not None:
+        with env_for(path, model, env, arguments) if env or model.env_id else nullcontext() as home:
+            data = Dataset.load(dataset, home, parse_columns(columns or []) or None)
+            print_table(list(_logged_facts(model, data, home, stochastic, seed).items()))
+        return
+    with env_for(path, model, env, arguments) as world:
         outcome = evaluation.evaluate(
             model,
             world,
@@ -49,6 +64,22 @@ def evaluate(
             | evaluation.exact_facts(model, world, deterministic=not stochastic)
         )
     print_table(list(facts.items()))
+
+
+def _logged_facts(model: Any, data: Any, env: Any, stochastic: bool, seed: int) -> dict[str, str]:
+    from dualrl_plugins.estimation.estimate import estimate_return
+
+    starts = data.start_observations()
+    if starts is None and env is not None:
+        starts = [env.reset(seed=None if draw else seed)[0] for draw in range(N_STARTS)]
+    estimate = estimate_return(
+        model, data, model.gamma, deterministic=not stochastic, initial_observations=starts, seed=seed
+    )
+    return {
+        "Data": f"{len(data):,} steps",
+        "Policy": "sampled" if stochastic else "deterministic",
+        "Discount": f"{model.gamma:g}, with no time limit",
+    } | estimate.facts()
 
 
 def export(
