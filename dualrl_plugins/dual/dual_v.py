@@ -1,63 +1,95 @@
 """Dual-V* on networks."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dualrl_plugins.dual.batches import Batch
-from dualrl_plugins.dual.equations import Estimates, Weighting, dual_losses
-from dualrl_plugins.dual.networks import NetworkProblem, H
-from dualrl_plugins.nn.actors import make_actor
+from dualrl_plugins.dual.equations import Weighting, log_weights
+from dualrl_plugins.dual.networks import MOST_WEIGHT, NetworkProblem, H
+from dualrl_plugins.nn.actors import Gaussian, make_actor
 from dualrl_plugins.solvers.base import Losses
 
-MOST_WEIGHT = 100.0
 ALPHA_INTERVAL, ALPHA_RATE = 4, 0.02
+ALPHA_RANGE = (1e-5, 10.0)  # in value units
+POLICY_INTERVAL = 2  # nothing is bootstrapped from π, so it can learn at half the pace
+MOST_CHOICES = 4  # continuous actions count as this many
+BUDGET_SHARE = 0.6
+BINARY_BUDGET_SHARE = 0.25  # two actions tie so often that a larger share could only be spent on noise
 
 
 class DualVNetworks(NetworkProblem):
     """V minimises the objective, with B regressed on r + γV(s'). π is extracted from the weights."""
 
     def _build(self) -> None:
-        self.value, self.backup = self._critic("value"), self._action_critic("backup")
+        self.critics["value"] = self.value = self._network()
+        self.backup = self._action_critic("backup")
         self.weighting = Weighting(self.objective.divergence, MOST_WEIGHT)
         if self.objective.extraction == "reverse_kl":
             sizes = [self.policy.n_features, *self.policy.net_arch]
             self.modules["behaviour"] = make_actor(self.policy.action_space, sizes, self.policy.activation)
-        # The divergence of a policy that keeps one of `choices` equally likely actions, times a margin.
-        choices = min(self.actor.size, 4) if self.discrete else H.get("ch",4)
-        greedy = torch.zeros(choices).index_fill(0, torch.tensor(0), choices)
-        self.divergence_budget = H.get("frac",0.6) * float(self.objective.divergence.penalty(greedy).mean())
+        # The budget is a share of how far a greedy policy lies from a uniform choice of action.
+        choices = min(max(self.actor.size, 2), MOST_CHOICES) if self.discrete else MOST_CHOICES
+        greedy = self.objective.divergence.penalty(torch.tensor([choices] + [0.0] * (choices - 1))).mean()
+        self.divergence_budget = H.get("b",1)*float(greedy) * (BINARY_BUDGET_SHARE if choices == 2 else BUDGET_SHARE)
 
     def _values(self, features: Tensor, fast: bool = False) -> Tensor:
-        return self.value.forward(features, fast=fast).squeeze(1)
+        return self.value.forward(features, fast=fast).view(-1)
+
+    def _backups(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
+        """B(s, a)."""
+        return self.backup(features, actions, fast=True, frozen=frozen).view(-1)
+
+    def _regress(self, batch: Batch, features: Tensor, successor: Tensor) -> tuple[Tensor, Tensor]:
+        """B on the batch, and the loss that fits it."""
+        backups = self._backups(features, batch.actions)
+        return backups.detach(), functional.mse_loss(backups, batch.rewards + successor)
 
     def _losses(self, batch: Batch, through_successors: bool) -> Losses:
         features = self.policy.extract(batch.observations)
         successor = self._successor(batch, through_successors)
         values = self._values(features, fast=True)
-        backups = self.backup(features, batch.actions, fast=True).squeeze(1)
-        if H.get("duel"): backups = values.detach() + H["duel"]*backups
-        with torch.no_grad():
-            targets = batch.rewards + successor
-            weights = self.weighting((backups - values) / self.scalars.alpha)
-            self._latest = (values.detach(), targets - backups, weights)
+        backups, auxiliary = self._regress(batch, features, successor.detach())
+        baseline = values.detach()
+        errors = backups - baseline
+        weights = self.weighting(errors / self.scalars.alpha)
+        self._latest = (baseline, errors, weights)
+        if self.objective.alpha is None and self.scalars.updates % ALPHA_INTERVAL == 0:
             self._adapt_alpha(weights)
-        estimates = Estimates(values, values, successor, self._start_term())
-        regression = functional.mse_loss(backups, targets)
-        if H.get("sharp"): weights_ = weights**H["sharp"]
-        else: weights_ = weights
-        extraction = self._extraction_loss(features, batch.actions, weights_, values.detach())
-        return Losses(*dual_losses(estimates, weights, self._mass, follows_flow=self.objective.follows_flow), regression + extraction)
+        if self.scalars.updates % H.get("every",POLICY_INTERVAL) == 0:
+            auxiliary = auxiliary + self._extraction_loss(features, batch.actions, weights, baseline)
+        return Losses(*self._dual_losses(values, values, successor, weights), auxiliary)
 
     def _adapt_alpha(self, weights: Tensor) -> None:
         """α is the multiplier of the constraint E[f(w)] ≤ budget, which is free of the reward's scale."""
-        if self.objective.alpha is None and self.scalars.updates % ALPHA_INTERVAL == 0:
-            reached = float(self.objective.divergence.penalty(weights).mean())
-            self._nudge_alpha(ALPHA_RATE * min(reached / self.divergence_budget - 1, 1))
+        reached = float(self.objective.divergence.penalty(weights).mean())
+        alpha = self.scalars.alpha * math.exp(ALPHA_RATE * min(reached / self.divergence_budget - 1, 1))
+        self.scalars.alpha = min(max(alpha, ALPHA_RANGE[0]), ALPHA_RANGE[1])
 
     def _extraction_loss(self, features: Tensor, actions: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+        if self.objective.extraction == "reverse_kl":
+            return self._reverse_kl(features, actions, values)
         policy = self.actor.forward(features, fast=True)
-        if H.get("dpg") and not self.discrete:
-            q = self.backup(features, policy.raw_mean.tanh(), fast=True, frozen=True).mean()*H.get("duel",1)
-            return policy.log_prob(actions) @ (weights / -len(weights)) - H["dpg"]*q/self.scalars.alpha
-        return policy.log_prob(actions) @ (weights / -len(weights))
+        loss = policy.log_prob(actions) @ (weights / -len(weights))
+        if self.objective.extraction == "auto" and isinstance(policy, Gaussian):
+            # Cloning averages the good actions that it has seen. B's slope says where better ones lie.
+            ascent = self._backups(features.detach(), policy.raw_mean.tanh(), frozen=True).mean()
+            loss = loss - H.get("dpg",1)*ascent / self.scalars.alpha + policy.saturation()
+        return loss
+
+    def _reverse_kl(self, features: Tensor, actions: Tensor, values: Tensor) -> Tensor:
+        """KL(π ‖ μ·w), and the loss that clones the behaviour policy μ."""
+        behaviour = self.modules["behaviour"](features, fast=True)
+        policy, fixed = self.actor.forward(features, fast=True), type(behaviour)(*(x.detach() for x in behaviour))
+        if isinstance(policy, Gaussian):
+            drawn = policy.sample(self.generator)
+            y = (self._backups(features.detach(), drawn, frozen=True) - values) / self.scalars.alpha
+            score = fixed.log_prob(drawn) + log_weights(y, self.weighting) - policy.saturation()
+        else:
+            with torch.no_grad():
+                every = [self._backups(features, torch.full_like(actions, a)) for a in range(self.actor.size)]
+                y = (torch.stack(every, 1) - values[:, None]) / self.scalars.alpha
+            score = (policy.log_probabilities.exp() * (fixed.log_probabilities + log_weights(y, self.weighting))).sum(1)
+        return -(score + policy.entropy() + behaviour.log_prob(actions)).mean()

@@ -6,7 +6,7 @@ Dual-V* has X = V(s) and f* = f*_p. Dual-Q* has X = Q(s, a) and V = E_π[Q - λ 
 IL-Q* is Dual-Q* on demonstrations, with r = 0 and α = 1.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,6 +54,11 @@ def weights_spread(weights: Tensor, mass: Tensor, divergence: Divergence) -> dic
     }
 
 
+def budget_metrics(costs: Sequence[float], prices: Sequence[float]) -> dict[str, float]:
+    named = {"cost": costs, "shadow_price": prices}
+    return {f"train/{name}_{index}": float(x) for name, row in named.items() for index, x in enumerate(row)}
+
+
 class Weighting:
     """w = f*'(y), held at `most` from `highest`, the y where it gets there.
 
@@ -73,6 +78,11 @@ class Weighting:
 
     def __call__(self, y: Tensor) -> Tensor:
         return self._ratio(y.clamp(max=self.highest)) if self.slope is None else 1 + self.slope * y
+
+
+def log_weights(y: Tensor, weighting: Weighting) -> Tensor:
+    """log w(y), continued by y itself below 0, where w may vanish and leave no gradient."""
+    return weighting(y.clamp(min=0)).log() + y.clamp(max=0)
 
 
 def _quadratic_curvature(divergence: Divergence) -> float | None:

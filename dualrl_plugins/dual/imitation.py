@@ -1,6 +1,5 @@
 """IL-Q* on networks, alone or with supplementary data."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,8 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from dualrl_plugins.dual.batches import Batch, Batches
-from dualrl_plugins.dual.dual_v import MOST_WEIGHT, DualVNetworks
-from dualrl_plugins.dual.equations import Estimates, Weighting, dual_losses
+from dualrl_plugins.dual.dual_v import DualVNetworks
+from dualrl_plugins.dual.equations import Weighting
+from dualrl_plugins.dual.networks import MOST_WEIGHT, H
 from dualrl_plugins.dual.objective import Objective
 from dualrl_plugins.policies import NeuralPolicy
 from dualrl_plugins.replay import Replay, map_leaves
@@ -34,10 +34,10 @@ class ILQNetworks(DualVNetworks):
         super().__init__(objective, policy, batches, generator)
         self.others = Batches(others, policy, batches.size, objective.gamma)
         self._cloning = Weighting(objective.divergence, MOST_WEIGHT, signed=not objective.follows_flow)
-        self._alpha, self._entropy = objective.alpha or 1.0, objective.entropy or TEMPERATURE
+        self._alpha, self._entropy = objective.alpha or 1.0, objective.entropy or H.get("T",TEMPERATURE)
 
-    def _value_unit(self, rewards: Tensor | None) -> float:
-        return 1 / math.sqrt(1 - self.objective.gamma)
+    def _reward_sizes(self) -> tuple[float, float, float]:
+        return 0.0, 1.0, 1.0
 
     def _fitting_observations(self) -> Any:
         replay = self.others.replay if len(self.others.replay) > len(self.batches.replay) else self.batches.replay
@@ -71,8 +71,7 @@ class ILQNetworks(DualVNetworks):
             errors = backups - taken
             weights = self._cloning(errors * (self.scalars.value_unit / self._alpha))
             self._latest = (values.detach(), errors, weights)
-        # The true start term would pay for staying alive, since the demonstrations' mass is 1.
-        return Losses(*dual_losses(Estimates(values, taken, successor, None), weights, self._mass, follows_flow=self.objective.follows_flow), regression)
+        return Losses(*self._dual_losses(values, taken, successor, weights), regression)
 
     def _mixed(self, expert: Batch) -> Batch:
         scalars, gamma, half = self.scalars, self.objective.gamma, self.batches.size // 2

@@ -15,7 +15,7 @@ class Objective:
     entropy: float | None
     telescope: bool | None
     follows_flow: bool
-    extraction: str = "cloning"
+    extraction: str = "auto"
     budgets: tuple[float, ...] = ()
 
     @property

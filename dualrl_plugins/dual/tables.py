@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualrl_plugins.dual.equations import Estimates, Weighting, dual_losses, soft_value, weights_spread
+from dualrl_plugins.dual.equations import Estimates, Weighting, budget_metrics, dual_losses, soft_value, weights_spread
 from dualrl_plugins.dual.objective import Objective
 from dualrl_plugins.policies import TabularPolicy
 from dualrl_plugins.solvers.base import DualProblem, Losses
@@ -97,6 +97,10 @@ class TableProblem(DualProblem):
             program |= {"costs": model.costs, "budget": objective.budgets}
         return program
 
+    @property
+    def shadow_prices(self) -> np.ndarray:
+        return np.zeros(len(self.objective.budgets)) if self.solution is None else self.solution.shadow_prices
+
     def adopt(self, solution: Solution) -> None:
         """Take a solution of `program()` as the result."""
         self.solution, self.finished = solution, True
@@ -183,6 +187,7 @@ class TableProblem(DualProblem):
             errors = torch.from_numpy(backups - self.solution.values[:, None]).flatten()
             weights = torch.from_numpy(self.solution.occupancy).flatten() / self._mass.clamp(min=1e-300)
             metrics["train/gap"] = self.solution.gap
+            metrics |= budget_metrics(self.solution.costs.tolist(), self.shadow_prices.tolist())
         metrics["train/bellman_error"] = float((self._mass @ errors**2).sqrt())
         return metrics | weights_spread(weights, self._mass, self.objective.divergence)
 

@@ -47,6 +47,10 @@ class Gaussian(NamedTuple):
     def entropy(self) -> Tensor:
         return (self.log_std + HALF_LOG_TWO_PI + 0.5).sum().expand(len(self.raw_mean))
 
+    def saturation(self) -> Tensor:
+        """A penalty on means so far into tanh's flat ends that no other gradient could bring them back."""
+        return nn.functional.softshrink(self.raw_mean, 2.0).square().mean()
+
 
 class DiscreteActor(nn.Module):
     def __init__(self, space: spaces.Discrete, sizes: Sequence[int], activation: Callable) -> None:

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import numpy as np
+from gymnasium.spaces import flatdim
 
 from dualrl_agents.base import Agent
 from dualrl_agents.dual.networks import NetworkLearner
@@ -11,6 +12,7 @@ from dualrl_agents.dual.tables import TableLearner
 from dualrl_plugins import registry
 from dualrl_plugins.divergences.base import Divergence
 from dualrl_plugins.dual.batches import Batches
+from dualrl_plugins.dual.constrained import ConstrainedDualV
 from dualrl_plugins.dual.dual_q import DualQNetworks
 from dualrl_plugins.dual.dual_v import DualVNetworks
 from dualrl_plugins.dual.networks import NetworkProblem
@@ -30,6 +32,11 @@ class DualAgent(Agent):
     on_networks: ClassVar[type[NetworkProblem]]
     learner: TableLearner | NetworkLearner
 
+    def _policy_defaults(self) -> dict[str, Any]:
+        """Networks as wide as the spaces call for, since narrow ones make several times the updates."""
+        size = flatdim(self.observation_space) + flatdim(self.action_space)
+        return {"net_arch": [64, 64] if size <= 8 else [128, 128] if size <= 32 else [256, 256]}
+
     def _setup_model(self) -> None:
         tabular = isinstance(self.policy, TabularPolicy)
         solver = self.options.solver
@@ -45,7 +52,7 @@ class DualAgent(Agent):
 
     def _network_problem(self) -> NetworkProblem:
         batches = Batches(self.replay, self.policy, self.batch_size, self.gamma)
-        return self.on_networks(self._objective(), self.policy, batches, self.generator)
+        return (ConstrainedDualV if self.options.budgets else self.on_networks)(self._objective(), self.policy, batches, self.generator)
 
     def _objective(self) -> Objective:
         options = self.options
@@ -72,6 +79,8 @@ class DualAgent(Agent):
         if options.budgets:
             if tabular and not exact:
                 raise ValueError('With TabularPolicy, a budget needs solver="exact".')
+            if not tabular and not isinstance(self, DualV):
+                raise ValueError("With networks, a budget needs DualV.")
             costs = None if self.dataset is None else self.dataset.costs
             if costs is not None and costs[0].size != len(options.budgets):
                 raise ValueError(f"There are {len(options.budgets)} budgets for {costs[0].size} costs.")
@@ -92,6 +101,12 @@ class DualAgent(Agent):
     def coverage(self) -> dict[str, float]:
         """For tables, the shares of states, pairs and start states with data, and of steps into dead ends."""
         return self.learner.coverage
+
+    @property
+    def shadow_prices(self) -> np.ndarray:
+        """The return that one more unit of each budget would gain."""
+        problem: Any = self.learner.problem
+        return np.array(problem.shadow_prices.tolist() if self.options.budgets else [])
 
     def _explore(self, observations: Any) -> np.ndarray:
         return self.learner.explore(observations)

@@ -39,6 +39,8 @@ class ILQ(DualAgent):
         super()._check_fit(tabular)
         if self.options.budgets or self.options.alpha == 0 or (self.options.entropy == 0 and not tabular):
             raise ValueError("ILQ takes no budget, and needs alpha above 0. Networks need entropy above 0 too.")
+        if self.options.telescope is False:
+            raise ValueError("ILQ always telescopes the start term: the true one would pay for staying alive.")
         if self.supplementary is not None:
             if not isinstance(self.supplementary, Dataset):
                 raise ValueError(f"supplementary must be a Dataset, not {self.supplementary!r}.")

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from dualrl_plugins.dual.networks import NetworkProblem
+from dualrl_plugins.dual.constrained import ConstrainedDualV
+from dualrl_plugins.dual.networks import NetworkProblem, H
 from dualrl_plugins.replay import Transitions, as_tensors, map_leaves
 from dualrl_plugins.schedules import Schedule
 
 if TYPE_CHECKING:
     from dualrl_agents.dual.agents import DualAgent
 
-PEAK_LEARNING_RATE = 1e-3
+PEAK_LEARNING_RATE = 2e-3
 MOST_STARTS = 4096
 
 
@@ -26,6 +27,8 @@ class NetworkLearner:
         if agent.dataset is not None and problem.objective.needs_starts:
             starts = agent.start_observations()
             problem.starts = None if starts is None else as_tensors(starts, agent.device)
+            if starts is None and problem.objective.budgets:
+                raise ValueError("A budget needs start states. Give the dataset initial_observations, or pass env.")
 
     @property
     def coverage(self) -> dict[str, float]:
@@ -59,7 +62,7 @@ class NetworkLearner:
             self._owed = 1
         progress = agent._current_progress_remaining
         # Decay settles the final policy, which is the one that the user gets.
-        decayed = PEAK_LEARNING_RATE * math.sin(progress * math.pi / 2) ** 2
+        decayed = H.get("lr",PEAK_LEARNING_RATE) * math.sin(progress * math.pi / 2) ** 2
         problem.learning_rate = decayed if self._rate is None else self._rate(progress)
         problem.fit_scales()
         while self._owed >= 1:
@@ -70,6 +73,8 @@ class NetworkLearner:
 
     def finish(self) -> None:
         self.problem.check()
+        if isinstance(self.problem, ConstrainedDualV):
+            self.problem.check_budgets()
 
     def publish(self) -> None:
         pass

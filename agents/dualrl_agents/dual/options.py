@@ -24,8 +24,8 @@ class DualOptions(Options):
     """λ, the weight of the policy's entropy in Dual-Q* and IL-Q*. Dual-V* has none."""
     telescope: bool | None = None
     """Whether E_data[V(s) - γV(s')] stands in for the start term. None: yes, but for tables solved in full."""
-    extraction: str = "cloning"
-    """How networks get Dual-V*'s policy from its weights: "cloning" or "reverse_kl"."""
+    extraction: str = "auto"
+    """How Dual-V*'s networks get a policy: "cloning", "reverse_kl", or cloning with a climb up the backup."""
     budget: float | Sequence[float] | None = None
     """The most that the expected discounted total of each of the data's costs may be."""
     learning_starts: int = 200
@@ -41,7 +41,7 @@ class DualOptions(Options):
         if self.entropy != "auto":
             check_number('entropy, unless it is "auto",', self.entropy)
         self.check_choice("telescope", None, True, False)
-        self.check_choice("extraction", "cloning", "reverse_kl")
+        self.check_choice("extraction", "auto", "cloning", "reverse_kl")
         self.check_counts("learning_starts", least=0)
         self.check_counts("train_freq", "gradient_steps")
 
