@@ -26,9 +26,9 @@ def task(env, timesteps, eval_every, eval_episodes, goal, seeds=5, **env_args):
 TASKS = {
     "pendulum": task("Pendulum-v1", 1400, 200, 20, goal=-200),
     "inverted": task("InvertedPendulum-v5", 1500, 250, 3, goal=950),
-    "cartpole": task("CartPole-v1", 2000, 250, 5, goal=475),
-    "swing-up": task(SWING_UP, 1600, 200, 5, goal=160),
-    "sparse": task(SWING_UP, 2500, 500, 5, goal=100, sparse=True, action_cost=0.2),
+    "cartpole": task("CartPole-v1", 1000, 250, 5, goal=475),
+    "swing-up": task(SWING_UP, 3000, 200, 5, goal=160),
+    "sparse": task(SWING_UP, 4500, 500, 5, goal=100, sparse=True, action_cost=0.2),
     "pusher": task("Pusher-v5", 20_000, 2500, 20, goal=-30, seeds=3),
     "cheetah": task("HalfCheetah-v5", 30_000, 2500, 3, goal=4000, seeds=3),
 }

@@ -8,7 +8,7 @@ PEER_PYTHON is the interpreter of a virtual environment made with
 Each library runs its own training loop on one thread, on an env that costs next to nothing. Both have the
 same ensemble, actor and critic widths, batch sizes, model updates, critic updates, actor updates, imagined
 transitions, candidates, particles, lookahead and search iterations. MBPO has twin critics where `dyna` has
-one; `mpc` also trains an actor and a critic, which PETS lacks. Budget: about a minute.
+one. PETS trains no actor or critic, so `mpc` runs with updates_per_step=0. Budget: about a minute.
 """
 
 import functools
@@ -80,7 +80,7 @@ def ours(solver, size):
 
     planner = Dyna(HORIZON, UPDATES, actor_every=1)
     if solver == "mpc":
-        planner = MPC(size["ahead"], size["candidates"], ITERATIONS)
+        planner = MPC(size["ahead"], size["candidates"], ITERATIONS, updates_per_step=0)
     model = Ensemble(size["members"], size["model"], updates_per_step=0.01)
     settings = {"learning_starts": WARMUP, "replan_every": PERIOD, "batch_size": BATCH, "seed": 0}
     arch = {"net_arch": [size["width"]] * 2}

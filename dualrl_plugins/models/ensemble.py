@@ -15,10 +15,10 @@ from torch.nn import functional
 from dualrl_plugins.checks import DivergenceError, check_count, check_number
 from dualrl_plugins.models.base import Model
 from dualrl_plugins.models.columns import Columns
-from dualrl_plugins.models.members import Known, Members, Reference, disagreement, predict
+from dualrl_plugins.models.members import Known, Members, Reference, disagreement, noise_scale, split
 from dualrl_plugins.models.units import Units
 from dualrl_plugins.nn.adam import Adam
-from dualrl_plugins.nn.stacked import StackedMLP
+from dualrl_plugins.nn.stacked import StackedMLP, run_stack
 from dualrl_plugins.replay import Transitions
 
 LEARNING_RATE = 3e-3
@@ -149,15 +149,15 @@ class Ensemble(Model):
         """Least squares, weighted by the inverse of the noise, which is itself fitted to |error|."""
         slots = self.context.draw_slots(self.n_members * BATCH_SIZE).view(self.n_members, -1)
         inputs, targets, ended = self._rows(slots)
-        means, noise, logits = predict(self.network.layers(), inputs)
-        errors = means - targets
+        means, raw_noise, logits = split(run_stack(self.network.layers(), inputs))
+        errors, noise = means - targets, noise_scale(raw_noise)
         losses = (
             errors.square() / (2 * (noise.detach() + WEIGHT_FLOOR))
             + noise
             - errors.detach().abs() * noise.log()
         ).sum(2)
         if self.units.can_end:
-            surprise = functional.binary_cross_entropy_with_logits(logits, ended, reduction="none")
+            surprise = functional.binary_cross_entropy_with_logits(logits[..., 0], ended, reduction="none")
             losses = losses + TERMINATION_WEIGHT * surprise
         members = torch.arange(self.n_members, device=slots.device)[:, None]
         return (losses * (slots % (FOLDS_PER_MEMBER * self.n_members) != members)).mean()
@@ -174,11 +174,13 @@ class Ensemble(Model):
         """The figures, and the factor for each target that makes ±noise cover 68% of held-out errors."""
         inputs, targets, _ = self._rows(self.held_out())
         layers, size = self.network.layers(), targets.shape[2] - 1
-        means, noise, _ = predict(layers, inputs)
-        errors = means - targets
+        means, raw_noise, _ = split(run_stack(layers, inputs))
+        errors, noise = means - targets, noise_scale(raw_noise)
         rows = inputs.flatten(0, 1)
         elsewhere = torch.cat([rows[:, :size].roll(inputs.shape[1] // 2, 0), rows[:, size:]], dim=1)
-        here, there = (predict(layers, x.expand(self.n_members, -1, -1))[0] for x in (rows, elsewhere))
+        here, there = (
+            split(run_stack(layers, x.expand(self.n_members, -1, -1)))[0] for x in (rows, elsewhere)
+        )
         check = Check(
             error=float(errors.square().mean().sqrt()),
             disagreement=float(disagreement(here)[1].mean()),

@@ -1,5 +1,6 @@
 """An ensemble's networks as simulators: their average, or each by itself."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,12 +18,15 @@ Known = Callable[[Tensor, Tensor, Tensor], Any]
 LEAST_NOISE = 1e-3
 
 
-def predict(layers: Sequence[Tensor], inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each member's scaled means, their uncalibrated noise, and the logit of termination."""
-    outputs = run_stack(layers, inputs)
-    size = outputs.shape[2] // 2
-    means, noise, logits = outputs.split([size, size, 1], dim=2)
-    return means, functional.softplus(noise - 1) + LEAST_NOISE, logits.squeeze(2)
+def split(outputs: Tensor) -> tuple[Tensor, ...]:
+    """A network's outputs as scaled means, raw noise, and one column for the logit of termination."""
+    size = outputs.shape[-1] // 2
+    return outputs.split_with_sizes([size, size, 1], dim=-1)
+
+
+def noise_scale(raw: Tensor) -> Tensor:
+    """The expected |error|, before calibration."""
+    return functional.softplus(raw - 1) + LEAST_NOISE
 
 
 def disagreement(means: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,25 +46,25 @@ class EnsembleSimulator(Simulator):
         self._reward, self._termination = ensemble.reward, ensemble.termination
 
     def _draw(
-        self,
-        given: tuple[Tensor, Tensor],
-        means: Tensor,
-        noise: Tensor,
-        ending: Tensor,
-        generator: torch.Generator | None,
+        self, observations: Tensor, actions: Tensor, outputs: Tensor, generator: torch.Generator | None
     ) -> Step:
+        means, noise, logits = split(outputs)
+        means = self._pool(means)
         if generator is not None:
             draws = torch.randn(means.shape, generator=generator, device=means.device)
             draws[:, -1] = 0  # only the expected reward matters
-            means = torch.addcmul(means, draws, noise.detach() * self._calibration)
-        following, rewards = self._units.outcomes(given[0], means)
+            means = torch.addcmul(means, draws, self._pool(noise_scale(noise.detach())) * self._calibration)
+        following, rewards = self._units.outcomes(observations, means)
         if self._reward is not None:
-            rewards = _known("reward", self._reward(*given, following), rewards)
+            rewards = _known("reward", self._reward(observations, actions, following), rewards)
+        ending = self._pool(logits.sigmoid()).view(-1) if self._units.can_end else torch.zeros_like(rewards)
         if self._termination is not None:
-            ending = _known("termination", self._termination(*given, following), ending)
-        elif not self._units.can_end:
-            ending = torch.zeros_like(rewards)
+            ending = _known("termination", self._termination(observations, actions, following), ending)
         return Step(following, rewards, ending)
+
+    @abstractmethod
+    def _pool(self, values: Tensor) -> Tensor:
+        """From (members, each one's rows, columns) to (rows, columns)."""
 
 
 class Members(EnsembleSimulator):
@@ -71,9 +75,12 @@ class Members(EnsembleSimulator):
         self.n_models = len(chosen)
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
-        inputs = self._units.inputs(observations, actions).unflatten(0, (self.n_models, -1))
-        means, noise, logits = (part.flatten(0, 1) for part in predict(self._layers, inputs))
-        return self._draw((observations, actions), means, noise, logits.sigmoid(), generator)
+        inputs = self._units.inputs(observations, actions)
+        outputs = run_stack(self._layers, inputs.view(self.n_models, -1, inputs.shape[1]))
+        return self._draw(observations, actions, outputs, generator)
+
+    def _pool(self, values: Tensor) -> Tensor:
+        return values.flatten(0, 1)
 
 
 class Reference(EnsembleSimulator):
@@ -89,16 +96,16 @@ class Reference(EnsembleSimulator):
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
-        means, noise, logits = predict(self._layers, inputs)
-        step = self._draw(
-            (observations, actions), means.mean(0), noise.mean(0), logits.sigmoid().mean(0), generator
-        )
-        deviations, overall = disagreement(means)
-        rewards = step.rewards
+        outputs = run_stack(self._layers, inputs)
+        following, rewards, ending, _ = self._draw(observations, actions, outputs, generator)
+        deviations, overall = disagreement(split(outputs)[0])
         if self._bonus:
-            rewards = rewards + self._bonus * (overall / self._usual).log_().clamp_(min=0)
+            rewards = rewards.add(overall.div_(self._usual).log_().clamp_(min=0), alpha=self._bonus)
         uncertainty = (deviations * self._units.target_spread)[:, :-1].reshape(observations.shape)
-        return step._replace(rewards=rewards, uncertainty=uncertainty)
+        return Step(following, rewards, ending, uncertainty)
+
+    def _pool(self, values: Tensor) -> Tensor:
+        return values.mean(0)
 
 
 def _known(name: str, returned: Any, learned: Tensor) -> Tensor:

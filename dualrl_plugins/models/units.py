@@ -54,7 +54,7 @@ class Units:
     def outcomes(self, observations: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The next observations and the rewards that scaled `targets` stand for, kept near the data."""
         targets = torch.addcmul(self._target_mean, targets, self.target_spread)
-        changes, rewards = targets.split([targets.shape[1] - 1, 1], dim=1)
+        changes, rewards = targets.split_with_sizes([targets.shape[1] - 1, 1], dim=1)
         following = observations.reshape(changes.shape) + changes
         following.data.clamp_(self._low, self._high)  # unseen by gradients, whose clamp is slow
         return following.view_as(observations), rewards.view(-1).clamp(*self._reward_range)

@@ -26,7 +26,10 @@ class StackedMLP(nn.Module):
     def layers(self) -> list[Tensor]:
         """Each layer's weights and then its biases, in bfloat16 where that is faster."""
         flat = self.flat.bfloat16() if has_fast_bfloat16(self.flat.device) else self.flat
-        return [part.view(shape) for part, shape in zip(flat.split(self._lengths), self._shapes, strict=True)]
+        return [
+            part.view(shape)
+            for part, shape in zip(flat.split_with_sizes(self._lengths), self._shapes, strict=True)
+        ]
 
 
 def run_stack(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:

@@ -56,7 +56,9 @@ class ActorCritic(Planner):
 
     def __init__(self, horizon: int, updates_per_step: float, noise: float) -> None:
         self.horizon = check_count("horizon", horizon)
-        self.updates_per_step = check_number("updates_per_step", updates_per_step, open_low=True)
+        self.updates_per_step = check_number(
+            "updates_per_step", updates_per_step, open_low=not self.acts_with_model
+        )
         self.noise = check_number("noise", noise, *map(math.exp, LOG_STD_RANGE))
 
     @abstractmethod
@@ -102,13 +104,15 @@ class ActorCritic(Planner):
             raise ValueError(
                 f"{type(self).__name__} needs a model that hands out a Simulator, not {dynamics!r}."
             )
+        if not (self.context.period and self.updates_per_step):
+            return False
         replay = self.context.replay
-        if self.context.period and not self.critic.discrete:
+        if not self.critic.discrete:
             self.actor.log_std.fill_(math.log(self.noise * self.context.pace**0.5))
-        if self.context.period and len(replay) >= RESCALE_GROWTH * self._n_scaled:
+        if len(replay) >= RESCALE_GROWTH * self._n_scaled:
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
-        return self.context.period > 0
+        return True
 
     def _run(self, dynamics: Simulator, bound: float | None) -> None:
         context, self._bound = self.context, bound

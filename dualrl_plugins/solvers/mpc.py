@@ -24,6 +24,7 @@ class MPC(Dyna):
     The actor and the critic are trained as by `Dyna`, and the critic values the state where a plan ends.
     q is the plan after searching the reference. π is the plan after searching on in the sampled models,
     pulled back until the bound on KL holds at this very state. The searches share the `iterations`.
+    With `updates_per_step=0` there is no actor or critic to lean on, as in PETS.
     """
 
     acts_with_model = True
@@ -55,7 +56,7 @@ class MPC(Dyna):
         super().conservative_update(samples, reference, eta)
         self._samples, self._eta = samples, eta
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
         generator, actions = torch.Generator(self.policy.device), []
         for observation in self.policy.tensors(observations):
@@ -65,14 +66,14 @@ class MPC(Dyna):
             actions.append(self._best(plan[0]) if rng is None else plan.sample(generator))
         return self.actor.to_env(torch.cat(actions)).cpu().numpy()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def plans(self, observation: Tensor, generator: torch.Generator) -> tuple[Distribution, Distribution]:
         """q and π at one observation."""
         mean = torch.zeros(self.lookahead, self.actor.size, device=observation.device)
         search = mean, torch.full_like(mean, FIRST_SPREAD)
         left = self.iterations
         if self._reference is None:
-            anchor = self._expected(self.policy.features(observation[None]))
+            anchor = self._expected(observation[None])
         else:
             left = left // 2 if self._eta else 0
             for _ in range(self.iterations - left):
@@ -113,21 +114,22 @@ class MPC(Dyna):
     def _score(self, dynamics: Simulator, observation: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's return and first action. Steps are expected ones, since noise would blur the ranking."""
         observations = observation.expand(len(corrections), *observation.shape)
-        returns, taken = torch.zeros((), device=observation.device), []
-        discount = torch.ones_like(returns)
+        steps = []
         for correction in corrections.unbind(1):
-            corrected = self._expected(self.policy.features(observations)) + correction
-            taken.append(corrected.argmax(1) if self.critic.discrete else corrected.clamp_(-1, 1))
-            observations, rewards, ended, _ = dynamics.step(observations, self.actor.to_env(taken[-1]), None)
-            returns, discount = (
-                returns + discount * rewards,
-                discount * self.context.gamma * (1 - ended.float()),
-            )
-        return returns + discount * self.state_values(self.policy.features(observations)), taken[0]
+            corrected = correction + self._expected(observations) if self.updates_per_step else correction
+            actions = corrected.argmax(1) if self.critic.discrete else corrected.clamp(-1, 1)
+            observations, rewards, ended, _ = dynamics.step(observations, self.actor.to_env(actions), None)
+            steps.append((actions, rewards, ended))
+        actions, rewards, ended = map(torch.stack, zip(*steps, strict=True))
+        discounts = (self.context.gamma * (1 - ended.float())).cumprod(0)
+        returns = rewards[0] + (discounts[:-1] * rewards[1:]).sum(0)
+        if self.updates_per_step:
+            returns = returns + discounts[-1] * self.state_values(self.policy.features(observations))
+        return returns, actions[0]
 
-    def _expected(self, features: Tensor) -> Tensor:
+    def _expected(self, observations: Tensor) -> Tensor:
         """The actor's mean action, which for discrete ones is their probabilities."""
-        outputs = self.actor.net.forward(features, fast=True)
+        outputs = self.actor.net.forward(self.policy.features(observations), fast=True)
         return outputs.softmax(1) if self.critic.discrete else outputs.tanh()
 
     def _distribution(self, mean: Tensor) -> Distribution:

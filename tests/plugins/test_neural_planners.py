@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import distributions
 
 from dualrl_agents import CDPO, HUCRL, PSRL
-from dualrl_plugins import Dataset, Model, Simulator, Step
+from dualrl_plugins import MPC, Dataset, Model, Simulator, Step
 from dualrl_plugins.nn.actors import Categorical, Gaussian
 from dualrl_plugins.solvers.critic import lambda_returns
 from dualrl_plugins.solvers.trust_region import Multiplier, kl, retreat
@@ -167,3 +167,10 @@ def test_parts_that_do_not_fit_are_refused():
         build("dyna", Fixed("a table")).learn(1)
     with pytest.raises(ValueError, match="gives the uncertainty"):
         build("dyna", Fixed(Bandit(1.0)), cls=HUCRL).learn(1)
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+def test_mpc_can_search_without_an_actor_or_a_critic(discrete):
+    agent = build(MPC(updates_per_step=0), Fixed(Bandit(-1.0), Bandit(-1.0)), discrete).learn(1)
+    assert best(agent) == pytest.approx(-1, abs=0.3)
+    assert not agent.planner.critic.scale
