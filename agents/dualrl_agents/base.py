@@ -22,6 +22,8 @@ from dualrl_agents.options import Options
 from dualrl_plugins.archive import Location
 from dualrl_plugins.checks import check_count
 from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.estimation.estimate import check_dataset, estimate_return
+from dualrl_plugins.estimation.interval import ReturnEstimate
 from dualrl_plugins.export import export_policy
 from dualrl_plugins.policies import POLICIES, NeuralPolicy, TabularPolicy, as_batch
 from dualrl_plugins.replay import Replay, Transitions, map_leaves
@@ -47,7 +49,7 @@ class Agent(BaseAlgorithm):
         policy: str,
         env: GymEnv | str | None = None,
         *,
-        dataset: Dataset | None = None,
+        dataset: Dataset | str | os.PathLike[str] | None = None,
         online: bool | None = None,
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
@@ -74,8 +76,10 @@ class Agent(BaseAlgorithm):
         self.env_id: str | None = None
         vec_env = None if env is None else environments.as_vec_env(env)
         if dataset is not None:
+            if isinstance(dataset, str | os.PathLike):  # so that a settings file, as RL Zoo's, can name it
+                dataset = Dataset.load(dataset, vec_env)
             if not isinstance(dataset, Dataset):
-                raise ValueError(f"dataset must be a Dataset, not {dataset!r}. Use Dataset.load for a file.")
+                raise ValueError(f"dataset must be a Dataset, a path or a Minari id, not {dataset!r}.")
             dataset = dataset.for_env(vec_env, observation_space, action_space)
         self.dataset = dataset
         source: Any = vec_env if dataset is None else dataset
@@ -343,6 +347,17 @@ class Agent(BaseAlgorithm):
         self._publish()
         return self._values(batch)[0 if single else slice(None)]
 
+    def estimate_return(self, dataset: Dataset | None = None, **options: Any) -> ReturnEstimate:
+        """The policy's discounted return, estimated from `dataset` or the agent's own. No env is stepped.
+
+        `options` are those of `dualrl_plugins.estimate_return`, such as `deterministic=False`.
+        """
+        data = check_dataset(self.dataset if dataset is None else dataset)
+        data = data.for_env(self.env if self.has_env else None, self.observation_space, self.action_space)
+        if data.start_observations() is None:
+            options = {"initial_observations": self.start_observations()} | options
+        return estimate_return(self, data, **{"gamma": self.gamma} | options)
+
     def export(self, path: str | os.PathLike[str]) -> None:
         """Write the deterministic policy, scaling included, as `.onnx` or as `torch.export`'s `.pt2`."""
         self._publish()
@@ -366,7 +381,7 @@ class Agent(BaseAlgorithm):
         cls,
         path: Location,
         env: GymEnv | str | None = None,
-        dataset: Dataset | None = None,
+        dataset: Dataset | str | os.PathLike[str] | None = None,
         *,
         custom_objects: dict[str, Any] | None = None,
         **overrides: Any,
