@@ -131,7 +131,8 @@ def fitted_q(path: str, env_id: str, noise: float, n_steps: int) -> list[float]:
     d3rlpy.seed(0)
     log, policy, discrete = dict(np.load(path)), Controller(env_id, noise), env_id == "CartPole-v1"
     starts, mean, spread = log.pop("starts"), log["observations"].mean(0), log["observations"].std(0)
-    scale = 1.0 if discrete else 0.1 / float(log["rewards"].std())  # so that values are of order 10 or less
+    # Discrete FQE's Huber loss fits a mean, as a random policy needs, only while its errors stay under 1.
+    scale = 0.02 if discrete else 0.1 / float(log["rewards"].std())
 
     def act(scaled: torch.Tensor) -> torch.Tensor:
         actions = policy.predict(scaled.numpy() * (spread + 1e-3) + mean)[0]
