@@ -16,6 +16,10 @@ from dualrl_plugins.files import atomic_write
 
 FORMAT_VERSION = 1
 DESCRIPTION, TENSORS = "agent.json", "tensors.safetensors"
+UNREADABLE = (
+    *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
+    *(EOFError, KeyError, OSError, RuntimeError, TypeError, ValueError),
+)
 
 Location = str | os.PathLike[str] | io.BufferedIOBase
 
@@ -39,35 +43,31 @@ def write(location: Location, contents: dict[str, Any]) -> None:
 
 
 def read(location: Location) -> dict[str, Any]:
-    if isinstance(location, str | os.PathLike) and (
-        _with_suffix(location).is_file() or not Path(location).is_file()
-    ):
-        location = _with_suffix(location)
+    if not isinstance(location, str | os.PathLike):
+        return _read(location, "The file")
+    path = _with_suffix(location)
+    if Path(location).is_file() and not path.is_file():
+        path = Path(location)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no model at {path}.")
+    with path.open("rb") as file:
+        return _read(file, str(path))
+
+
+def _read(file: io.BufferedIOBase, name: str) -> dict[str, Any]:
     try:
-        with zipfile.ZipFile(location) as archive:
+        with zipfile.ZipFile(file) as archive:
             if DESCRIPTION not in archive.namelist():
-                raise ValueError(f"{location} is not a dualrl model: it has no {DESCRIPTION}.")
+                raise ValueError(f"it has no {DESCRIPTION}")
             description = json.loads(_member(archive, DESCRIPTION))
-            if description["format_version"] > FORMAT_VERSION:
-                raise ValueError(
-                    f"{location} has format version {description['format_version']}, newer than the "
-                    f"{FORMAT_VERSION} that this release reads. Upgrade dualrl-plugins."
-                )
-            return _join(description, safetensors.torch.load(_member(archive, TENSORS)))
-    except FileNotFoundError:
-        raise FileNotFoundError(f"There is no model at {location}.") from None
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        safetensors.SafetensorError,
-        json.JSONDecodeError,
-        UnicodeDecodeError,
-        EOFError,
-        KeyError,
-        NotImplementedError,
-        TypeError,
-    ) as error:
-        raise ValueError(f"{location} is damaged, or is not a dualrl model: {error}") from error
+            if (version := description["format_version"]) <= FORMAT_VERSION:
+                return _join(description, safetensors.torch.load(_member(archive, TENSORS)))
+    except UNREADABLE as error:
+        raise ValueError(f"{name} is damaged, or is not a dualrl model: {error}") from error
+    raise ValueError(
+        f"{name} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
+        "Upgrade dualrl-plugins."
+    )
 
 
 def is_model(path: Path) -> bool:

@@ -18,6 +18,8 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     suffix = Path(path).suffix
     if suffix not in (".onnx", ".pt2"):
         raise ValueError(f"The path must end in .onnx or .pt2 (torch.export), unlike {str(path)!r}.")
+    if suffix == ".onnx":
+        import_extra("onnxscript", "export")
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
     space = policy.observation_space
     one, _ = as_batch(space.sample(), space)
@@ -28,7 +30,6 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
         if suffix == ".pt2":
             torch.export.save(program, file)
         else:
-            import_extra("onnxscript", "export")
             inputs = list(example) if isinstance(example, dict) else ["observations"]
             graph = torch.onnx.export(program, input_names=inputs, output_names=["actions"], verbose=False)
             file.write(graph.model_proto.SerializeToString())  # type: ignore[union-attr]

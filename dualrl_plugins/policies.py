@@ -29,7 +29,8 @@ def as_batch(observation: Any, space: spaces.Space) -> tuple[Any, bool]:
     if isinstance(observation, tuple):
         if any(isinstance(part, dict) for part in observation):
             raise ValueError("Pass the observation alone: `obs, info = env.reset()`.")
-        observation = np.stack(observation, axis=-1)  # a VecEnv gives one array for each part
+        if isinstance(space, spaces.Tuple):
+            observation = np.stack(observation, axis=-1)  # a VecEnv gives one array for each part
     shape = (len(space),) if isinstance(space, spaces.Tuple) else space.shape
     array = np.asarray(observation)
     if array.shape == shape:
@@ -102,11 +103,12 @@ class TabularPolicy(Policy):
         return self._buffers["_state_values"].numpy()  # type: ignore[union-attr]
 
     def probabilities(self, observations: Any) -> np.ndarray:
-        return self.table[self.index(observations)]
+        return self.table.take(self.index(observations), axis=0)
 
     def act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
         rows = self.probabilities(observations)
-        return (rows.argmax(1) if rng is None else draw_rows(rows, rng)) + self.first_action
+        columns = rows.argmax(1) if rng is None else draw_rows(rows, rng)
+        return columns + self.first_action if self.first_action else columns
 
     def forward(self, observations: Tensor) -> Tensor:
         offsets = observations.reshape(observations.shape[0], -1) - torch.tensor(self.index.starts)

@@ -77,7 +77,12 @@ class Indexer:
 
     def __call__(self, elements: Any) -> np.ndarray:
         """The row of each element. Raises `ValueError` for one outside the space."""
-        offsets = np.asarray(elements)[..., None] if self._is_scalar else np.asarray(elements)
+        array = np.asarray(elements)
+        if self._is_scalar and array.shape == (1,) and array.dtype.kind == "i":  # each step of a single env
+            row = array.item() - self.starts.item()
+            if 0 <= row < self.size:
+                return np.array([row])
+        offsets = array[..., None] if self._is_scalar else array
         try:
             return np.ravel_multi_index(tuple((offsets - self.starts).T), self._sizes).T
         except (TypeError, ValueError):

@@ -1,23 +1,17 @@
-"""What all agents share: Stable-Baselines3's surface, one learning loop, and saving."""
+"""What all agents share: how they are built, used and saved."""
 
 import os
-import sys
-import time
-from collections import deque
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import gymnasium as gym
 import numpy as np
 import torch
-from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
-from stable_baselines3.common.logger import HumanOutputFormat, Logger
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback
-from stable_baselines3.common.utils import configure_logger
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.type_aliases import GymEnv
 
 from dualrl_agents import checkpoints, environments, settings
+from dualrl_agents.loop import LearningLoop
 from dualrl_agents.options import Options
 from dualrl_plugins.archive import Location
 from dualrl_plugins.checks import check_count
@@ -26,23 +20,22 @@ from dualrl_plugins.estimation.estimate import check_dataset, estimate_return
 from dualrl_plugins.estimation.interval import ReturnEstimate
 from dualrl_plugins.export import export_policy
 from dualrl_plugins.policies import POLICIES, NeuralPolicy, TabularPolicy, as_batch
-from dualrl_plugins.replay import Replay, Transitions, map_leaves
+from dualrl_plugins.replay import Replay
 
 
-class Agent(BaseAlgorithm):
+class Agent(LearningLoop):
     """An algorithm that learns from a dataset, from an env, or from both.
 
     With a `dataset`, a timestep is one update and the env is never stepped, unless `online=True`.
     Without one, a timestep is an env step. Other keyword arguments are the fields of `options_class`.
 
-    A subclass writes `_setup_model` and `_train`, and overrides the other hooks as it needs.
+    A subclass writes `_setup_model` and `_train`, and overrides the other hooks, here and in
+    `LearningLoop`, as it needs.
     """
 
     options_class: ClassVar[type[Options]] = Options
     policy_aliases: ClassVar[dict[str, Any]] = POLICIES
     options: Any
-    policy: Any
-    env: VecEnv
 
     def __init__(
         self,
@@ -74,6 +67,8 @@ class Agent(BaseAlgorithm):
         )
         self.gamma, self.batch_size, self._online = self.options.gamma, self.options.batch_size, online
         self.env_id: str | None = None
+        self.env_kwargs: dict[str, Any] = {}
+        self.unstored_env_kwargs: list[str] = []
         vec_env = None if env is None else environments.as_vec_env(env)
         if dataset is not None:
             if isinstance(dataset, str | os.PathLike):  # so that a settings file, as RL Zoo's, can name it
@@ -120,36 +115,18 @@ class Agent(BaseAlgorithm):
         """Build what learning needs. `policy`, `replay` and the generators exist by now."""
         raise NotImplementedError
 
-    def _train(self) -> bool | None:
-        """Do one timestep's learning. Offline, return True once more would change nothing."""
-        raise NotImplementedError
-
-    def _explore(self, observations: Any) -> np.ndarray:
-        """The actions to take while learning online."""
-        return self.policy.act(observations, self.rng)
-
-    def _observe(self, transitions: Transitions) -> None:
-        """Take in one step of each env, as NumPy arrays."""
-        self.replay.add(transitions)
-
-    def _observe_starts(self, observations: Any) -> None:
-        """Take in the first observations of new episodes."""
-
     def _publish(self) -> None:
         """Bring the policy up to date before it is read, if `_train` does not."""
-
-    def _finish(self) -> None:
-        """Do what is left before `learn` returns."""
-
-    def _metrics(self) -> dict[str, float]:
-        """What to log now."""
-        return {}
 
     def _values(self, observations: Any) -> np.ndarray:
         """V(s) for a NumPy batch, in the env's reward units."""
         if not isinstance(self.policy, TabularPolicy):
             raise NotImplementedError(f"{type(self).__name__} learns no values.")
         return self.policy.state_values[self.policy.index(observations)]
+
+    def _datasets(self) -> dict[str, Dataset | None]:
+        """The constructor's arguments that are datasets, which `save` includes on request."""
+        return {"dataset": self.dataset}
 
     def _state(self) -> dict[str, Any]:
         """What to save beside the policy: a tree of dicts, lists, scalars, arrays and tensors."""
@@ -158,120 +135,7 @@ class Agent(BaseAlgorithm):
     def _restore(self, state: dict[str, Any]) -> None:
         """The inverse of `_state`."""
 
-    # Learning
-
-    @property
-    def online(self) -> bool:
-        """Whether `learn` steps the env. Set it to go on online after learning offline."""
-        return self.dataset is None if self._online is None else self._online
-
-    @online.setter
-    def online(self, online: bool) -> None:
-        self._online = online
-
-    def learn(  # type: ignore[override]
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int | None = 1000,
-        tb_log_name: str | None = None,
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-    ) -> Self:
-        """Learn for `total_timesteps`, and log every `log_interval` of them.
-
-        With `reset_num_timesteps=False`, an interrupted run goes on along the schedule it had planned.
-        """
-        online, unwatched = self.online, callback is None and not progress_bar
-        total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name or type(self).__name__, progress_bar
-        )
-        interval = sys.maxsize if log_interval is None else check_count("log_interval", log_interval)
-        logged_at, finished = self.num_timesteps, False
-        callback.on_training_start(locals(), globals())
-        try:
-            callback.on_rollout_start()
-            while self.num_timesteps < total_timesteps:
-                self._current_progress_remaining = 1 - self.num_timesteps / self._total_timesteps
-                if online:
-                    self._step_env(None if unwatched else callback)
-                    self._train()
-                else:
-                    finished = finished or bool(self._train())
-                    self.num_timesteps = total_timesteps if finished and unwatched else self.num_timesteps + 1
-                if not (unwatched or callback.on_step()):
-                    break
-                if (
-                    self.num_timesteps // interval > logged_at // interval
-                    and self.num_timesteps < total_timesteps
-                ):
-                    self._log_rollout(callback)
-                    callback.on_rollout_start()
-                    logged_at = self.num_timesteps
-            self._finish()
-            if log_interval is not None:
-                self._log_rollout(callback)
-        except BaseException:
-            self._last_obs = None  # the env may have stopped halfway through a step
-            raise
-        finally:
-            callback.on_training_end()
-        return self
-
-    def _setup_learn(
-        self,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        reset_num_timesteps: bool = True,
-        tb_log_name: str = "run",
-        progress_bar: bool = False,
-    ) -> tuple[int, BaseCallback]:
-        total_timesteps = check_count("total_timesteps", total_timesteps, least=0)
-        if self.online and not self.has_env:
-            raise ValueError(
-                "There is nothing to learn from online. Pass env=, or dataset= to learn offline."
-            )
-        if not self.online and self.dataset is None:
-            raise ValueError("Learning offline needs a dataset. Pass dataset=.")
-        if reset_num_timesteps:
-            self.num_timesteps = self._episode_num = self._total_timesteps = 0
-        if reset_num_timesteps or self.ep_info_buffer is None:
-            self.ep_info_buffer = deque(maxlen=self._stats_window_size)
-            self.ep_success_buffer = deque(maxlen=self._stats_window_size)
-        total_timesteps += self.num_timesteps
-        self._total_timesteps = max(self._total_timesteps, total_timesteps)
-        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
-        if self.online and (reset_num_timesteps or self._last_obs is None):
-            self._last_obs = environments.check_observations(environments.stacked(self.env.reset()))
-            self._observe_starts(self._last_obs)
-        if not self._custom_logger:
-            # Stable-Baselines3's default would leave a folder in the temporary directory.
-            self._logger = (
-                configure_logger(self.verbose, self.tensorboard_log, tb_log_name, reset_num_timesteps)
-                if self.tensorboard_log
-                else Logger(None, [HumanOutputFormat(sys.stdout)] if self.verbose else [])
-            )
-        callback = self._init_callback(callback)
-        if progress_bar:
-            callback = CallbackList([callback, _ProgressBar()])
-            callback.init_callback(self)
-        return total_timesteps, callback
-
-    def _step_env(self, callback: BaseCallback | None) -> None:
-        actions = self._explore(self._last_obs)
-        transitions, new_obs, dones, infos = environments.step(self.env, self._last_obs, actions)
-        self._last_obs = new_obs
-        self.num_timesteps += self.n_envs
-        self._observe(transitions)
-        if True in dones.tolist():
-            self._episode_num += int(dones.sum())
-            self._update_info_buffer(infos, dones)
-            self._observe_starts(
-                environments.check_observations(map_leaves(lambda leaf: leaf[dones], new_obs))
-            )
-        if callback is not None:
-            step = {"actions": actions, "new_obs": new_obs, "rewards": transitions.rewards}
-            callback.update_locals({**step, "dones": dones, "infos": infos})
+    # The env
 
     def random_actions(self) -> np.ndarray:
         """A uniform draw for each env."""
@@ -287,27 +151,6 @@ class Agent(BaseAlgorithm):
             starts, self._last_obs = environments.draw_starts(self.env), None
         return starts
 
-    def _log_rollout(self, callback: BaseCallback) -> None:
-        callback.on_rollout_end()
-        self.dump_logs()
-
-    def dump_logs(self) -> None:
-        seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
-        metrics = self._metrics() | {
-            "time/fps": int((self.num_timesteps - self._num_timesteps_at_start) / seconds),
-            "time/time_elapsed": seconds,
-            "time/total_timesteps": self.num_timesteps,
-        }
-        if self.ep_info_buffer:
-            metrics["time/episodes"] = self._episode_num
-            metrics["rollout/ep_rew_mean"] = float(np.mean([info["r"] for info in self.ep_info_buffer]))
-            metrics["rollout/ep_len_mean"] = float(np.mean([info["l"] for info in self.ep_info_buffer]))
-        if self.ep_success_buffer:
-            metrics["rollout/success_rate"] = float(np.mean(self.ep_success_buffer))
-        for key, value in metrics.items():
-            self.logger.record(key, value)
-        self.logger.dump(self.num_timesteps)
-
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         env = environments.as_vec_env(env)
         for name in ("observation_space", "action_space"):
@@ -316,15 +159,17 @@ class Agent(BaseAlgorithm):
                     f"The env's {name} is {getattr(env, name)}; the agent's is {getattr(self, name)}."
                 )
         self.env, self.n_envs, self.has_env = env, env.num_envs, True
-        self.env_id = getattr(env.get_attr("spec", 0)[0], "id", None)
+        self.env_id, self.env_kwargs, self.unstored_env_kwargs = environments.recipe(env)
         if force_reset:
             self._last_obs = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        """Seed this agent and its env. Global generators are left alone."""
+        """Seed learning, `predict` and the env. Global generators are left alone."""
         if seed is not None:
             self.rng.bit_generator.state = np.random.default_rng(seed).bit_generator.state
             self.env.seed(seed)
+            if hasattr(self, "policy"):
+                self.policy.rng = np.random.default_rng([seed, 1])
         self.generator.manual_seed(int(self.rng.integers(2**62)))
 
     # Using the result
@@ -388,11 +233,3 @@ class Agent(BaseAlgorithm):
     ) -> Self:
         """Read a saved agent. Keyword arguments replace its settings. `Agent.load` reads any agent."""
         return checkpoints.load(cls, path, env, dataset, custom_objects or {}, overrides)
-
-
-class _ProgressBar(ProgressBarCallback):
-    """Counts timesteps, which offline are not steps of the envs."""
-
-    def _on_step(self) -> bool:
-        self.pbar.update(self.num_timesteps - self.model._num_timesteps_at_start - self.pbar.n)
-        return True

@@ -2,6 +2,8 @@
 
 import dataclasses
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dualrl_agents import settings
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
 A = TypeVar("A", bound="Agent")
 
 SPACES = ("observation_space", "action_space")
+ENV = ("env_id", "env_kwargs", "unstored_env_kwargs")
+MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError)
 COUNTERS = ("num_timesteps", "_total_timesteps", "_episode_num", "_n_updates")
 
 
@@ -31,7 +35,7 @@ def save(agent: "Agent", location: archive.Location, *, with_data: bool) -> None
         "class": type(agent).__name__,
         "agent": settings.encode_name("agent", registered[0].name) if registered else None,
         "policy_class": type(agent.policy).__name__,
-        "env_id": agent.env_id,
+        **{name: getattr(agent, name) for name in ENV},
         "spaces": {name: space_to_json(getattr(agent, name)) for name in SPACES},
         "settings": stored_settings(agent),
         "counters": {name: getattr(agent, name) for name in COUNTERS},
@@ -57,28 +61,41 @@ def load(
     overrides: dict[str, Any],
 ) -> A:
     saved = archive.read(location)
-    cls = _agent_class(cls, saved, location)
-    stored = saved["settings"]
-    # RL Zoo passes placeholders for settings that only other algorithms have, and a zero learning rate.
-    replaced = {name: value for name, value in custom_objects.items() if name in stored and value}
-    overrides = replaced | {name: value for name, value in overrides.items() if name != "force_reset"}
-    kept = {name: settings.decode(name, value) for name, value in stored.items() if name not in overrides}
-    spaces = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
-    if dataset is None and saved["data"].get("dataset"):
-        dataset = Dataset(**saved["data"]["dataset"], **spaces)
-    agent = cls(saved["policy_class"], env, dataset=dataset, **spaces, **kept, **overrides)
+    with _blaming(location, MALFORMED):
+        cls = _agent_class(cls, saved, location)
+        stored, policy = saved["settings"], saved["policy_class"]
+        # RL Zoo passes placeholders for settings that only other algorithms have, and a zero learning rate.
+        replaced = {name: value for name, value in custom_objects.items() if name in stored and value}
+        overrides = replaced | {name: value for name, value in overrides.items() if name != "force_reset"}
+        if dataset is not None:
+            overrides["dataset"] = dataset
+        spaces = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
+        known = {"seed", "online", *(field.name for field in dataclasses.fields(cls.options_class))}
+        if unknown := stored.keys() - known:
+            raise ValueError(f"{location} has settings that {cls.__name__} lacks: {sorted(unknown)}.")
+        kept = {name: settings.decode(name, value) for name, value in stored.items() if name not in overrides}
+        for name, fields in saved["data"].get("datasets", {}).items():
+            if name not in overrides:
+                kept[name] = Dataset(**fields, **spaces)
+    agent = cls(policy, env, **spaces, **kept, **overrides)
     for name, space in spaces.items():
         if getattr(agent, name) != space:
             raise ValueError(f"The saved model's {name} is {space}, but the env's is {getattr(agent, name)}.")
-    try:
+    with _blaming(location, (*MALFORMED, ValueError)):
         _restore(agent, saved)
-    except (KeyError, RuntimeError) as error:
-        raise ValueError(f"{location} is damaged, or does not fit the settings given: {error}") from error
-    if overrides.get("seed") not in (None, stored["seed"]):
+    if overrides.get("seed") not in (None, stored.get("seed")):
         agent.set_random_seed(overrides["seed"])
     elif agent.seed is not None and agent.num_timesteps:
         agent.env.seed(agent.seed + agent.num_timesteps)  # or the first episodes would be played again
     return agent
+
+
+@contextmanager
+def _blaming(location: archive.Location, errors: tuple[type[Exception], ...]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise ValueError(f"{location} is damaged, or does not fit the settings given: {error}") from error
 
 
 def _agent_class(cls: type[A], saved: dict[str, Any], location: archive.Location) -> type[A]:
@@ -94,17 +111,22 @@ def _agent_class(cls: type[A], saved: dict[str, Any], location: archive.Location
 
 
 def _data(agent: "Agent") -> dict[str, Any]:
-    collected, dataset = agent.replay.collected(), agent.dataset
-    data: dict[str, Any] = {"collected": collected and collected._asdict()}
-    if dataset is not None:
-        data["dataset"] = Transitions.of(dataset)._asdict() | {
-            "initial_observations": dataset.initial_observations
-        }
-    return data
+    collected = agent.replay.collected()
+    datasets = {name: _fields(data) for name, data in agent._datasets().items() if data is not None}
+    return {"collected": collected and collected._asdict(), "datasets": datasets}
+
+
+def _fields(dataset: Dataset) -> dict[str, Any]:
+    fields = Transitions.of(dataset)._asdict() | {"initial_observations": dataset.initial_observations}
+    if dataset.next_observations is None:  # with flags, unrelated rows would be read as an episode
+        del fields["terminations"], fields["truncations"]
+    return fields
 
 
 def _restore(agent: "Agent", saved: dict[str, Any]) -> None:
-    agent.env_id = agent.env_id or saved["env_id"]
+    if agent.env_id is None:
+        for name in ENV:
+            setattr(agent, name, saved[name])
     for name in COUNTERS:
         setattr(agent, name, saved["counters"][name])
     agent.ep_info_buffer = deque(saved["episodes"], maxlen=agent._stats_window_size)

@@ -1,5 +1,6 @@
 """Envs as agents see them: Stable-Baselines3 `VecEnv`s that yield checked transitions."""
 
+import json
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env.util import dict_to_obs
 
 from dualrl_plugins.registry import register_envs
 from dualrl_plugins.replay import Transitions, map_leaves
@@ -23,18 +25,59 @@ class SpacesOnly(gym.Env):
         raise ValueError("This agent has no env. Pass env= when you build or load it, or call set_env.")
 
 
+class SingleEnv(DummyVecEnv):
+    """`DummyVecEnv` for one env, without the deep copies that cost more than a tabular env's step."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__([lambda: env if is_wrapped(env, Monitor) else Monitor(env)])
+
+    def step(self, actions: np.ndarray) -> Any:
+        env = self.envs[0]
+        observation, self.buf_rews[0], terminated, truncated, info = env.step(actions[0])
+        self.buf_dones[0] = done = terminated or truncated
+        info = {**info, "TimeLimit.truncated": truncated and not terminated}
+        if done:
+            self._save_obs(0, observation)  # a copy, since `reset` may write over the env's own array
+            last = self._obs_from_buf()
+            info["terminal_observation"] = map_leaves(lambda leaf: leaf[0], stacked(last))
+            observation, self.reset_infos[0] = env.reset()
+        self._save_obs(0, observation)
+        return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), [info]
+
+    def _obs_from_buf(self) -> Any:
+        if None in self.buf_obs:
+            return self.buf_obs[None].copy()
+        return dict_to_obs(self.observation_space, {key: rows.copy() for key, rows in self.buf_obs.items()})
+
+
 def as_vec_env(env: gym.Env | VecEnv | str) -> VecEnv:
     if isinstance(env, str):
         register_envs()
         env = gym.make(env)
     if isinstance(env, gym.Env):
-        monitored = env if is_wrapped(env, Monitor) else Monitor(env)
-        return DummyVecEnv([lambda: monitored])
+        return SingleEnv(env)
     if not isinstance(env, VecEnv):
         raise ValueError(f"env must be a Gymnasium Env, its id or a Stable-Baselines3 VecEnv, not {env!r}.")
     if unwrap_vec_normalize(env) is not None:
         raise ValueError("Remove VecNormalize: the agent scales observations and rewards, and saves how.")
     return env
+
+
+def recipe(env: VecEnv) -> tuple[str | None, dict[str, Any], list[str]]:
+    """The id and arguments that `gym.make` needs for `env`, and the names of those that JSON cannot hold."""
+    spec = env.get_attr("spec", 0)[0]
+    if spec is None:
+        return None, {}, []
+    given = {name: value for name, value in spec.kwargs.items() if name != "render_mode"}
+    if spec.max_episode_steps != gym.registry.get(spec.id, spec).max_episode_steps:
+        given["max_episode_steps"] = spec.max_episode_steps or -1
+    arguments, unstored = {}, []
+    for name, value in given.items():
+        try:
+            arguments[name] = json.loads(json.dumps(value, default=lambda array: array.tolist()))
+        except (AttributeError, TypeError, ValueError):
+            unstored.append(name)
+    return spec.id, arguments, unstored
 
 
 def stacked(observations: Any) -> Any:

@@ -149,9 +149,7 @@ class ModelBasedAgent(Agent):
 
     def _explore(self, observations: Any) -> np.ndarray:
         if not self._n_updates and self._warming_up():
-            space = copy.deepcopy(self.action_space)
-            space.seed(int(self.rng.integers(2**62)))
-            return np.array([space.sample() for _ in range(self.n_envs)])
+            return self.random_actions()
         if self._until_replan <= 0 or not self.context.online:  # it starts from a dataset
             self._replan()
         return self.planner.act(observations, self.rng)

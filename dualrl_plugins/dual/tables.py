@@ -7,7 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualrl_plugins.dual.equations import Estimates, Weighting, budget_metrics, dual_losses, soft_value, weights_spread
+from dualrl_plugins.dual.equations import (
+    Estimates,
+    Weighting,
+    budget_metrics,
+    dual_losses,
+    soft_value,
+    weights_spread,
+)
 from dualrl_plugins.dual.objective import Objective
 from dualrl_plugins.policies import TabularPolicy
 from dualrl_plugins.solvers.base import DualProblem, Losses
@@ -23,6 +30,7 @@ TOLERANCE = 1e-6  # a step of this many α no longer moves the weights
 POLICY_RATE = 0.1  # π moves slower than Q, which has to answer it
 NEGLIGIBLE_RATIO = 1e-6
 LOWEST_LOG_PROBABILITY = -20.0  # so that a dropped action can come back
+SOLUTION_FIELDS = ("values", "policy", "objective", "gap", "occupancy", "costs", "shadow_prices")
 
 
 class TableProblem(DualProblem):
@@ -63,7 +71,7 @@ class TableProblem(DualProblem):
         self.model = model
         self.alpha = self._automatic_alpha() if self.objective.alpha is None else self.objective.alpha
         self.entropy = self.objective.entropy or 0.0
-        self.finished = False
+        self.solution, self.finished = None, False
         chances = model.mdp.transitions.tocoo()
         self._pairs, self._successors = (torch.from_numpy(index.astype(np.int64)) for index in chances.coords)
         self._discounts = torch.from_numpy(self.objective.gamma * chances.data)
@@ -76,7 +84,9 @@ class TableProblem(DualProblem):
 
         old_rows = torch.from_numpy(np.searchsorted(model.states, self._states))
         for name, old in self._tables.items():
-            self._tables[name] = old.new_zeros(self._shape(len(model.states))).index_copy(0, old_rows, old.detach())
+            self._tables[name] = old.new_zeros(self._shape(len(model.states))).index_copy(
+                0, old_rows, old.detach()
+            )
         self._states, self._fresh = model.states, True
         self._tables["step"].clamp_(min=self.alpha)
         self._tables["variable"].requires_grad_()
@@ -98,6 +108,10 @@ class TableProblem(DualProblem):
         return program
 
     @property
+    def expected_costs(self) -> np.ndarray:
+        return np.zeros(len(self.objective.budgets)) if self.solution is None else self.solution.costs
+
+    @property
     def shadow_prices(self) -> np.ndarray:
         return np.zeros(len(self.objective.budgets)) if self.solution is None else self.solution.shadow_prices
 
@@ -111,7 +125,9 @@ class TableProblem(DualProblem):
         reached = (values if through_successors else values.detach()).index_select(0, self._successors)
         successor = torch.zeros_like(self._mass).index_add(0, self._pairs, self._discounts * reached)
         start = None if self._start is None else self._start @ values
-        estimates = Estimates(values[:, None].expand_as(anchors).flatten(), anchors.flatten(), successor, start)
+        estimates = Estimates(
+            values[:, None].expand_as(anchors).flatten(), anchors.flatten(), successor, start
+        )
         return estimates, (self._rewards + successor - estimates.anchor).detach()
 
     def losses(self, *, through_successors: bool = True) -> Losses:
@@ -119,7 +135,12 @@ class TableProblem(DualProblem):
             self._start_from_plain_optimum()
         self._fresh = False
         estimates, errors = self._estimate(through_successors)
-        current, successor = dual_losses(estimates, self._weighting(errors / self.alpha), self._mass, follows_flow=self.objective.follows_flow)
+        current, successor = dual_losses(
+            estimates,
+            self._weighting(errors / self.alpha),
+            self._mass,
+            follows_flow=self.objective.follows_flow,
+        )
         return Losses(current, successor, current.new_zeros(()))
 
     def _start_from_plain_optimum(self) -> None:
@@ -178,7 +199,9 @@ class TableProblem(DualProblem):
 
     @torch.no_grad()
     def metrics(self) -> dict[str, float]:
-        metrics = {"train/alpha": self.alpha} | {f"coverage/{name}": share for name, share in self.model.coverage.items()}
+        metrics = {"train/alpha": self.alpha} | {
+            f"coverage/{name}": share for name, share in self.model.coverage.items()
+        }
         if self.solution is None:
             errors = self._estimate()[1]
             weights = self._weighting(errors / self.alpha)
@@ -192,12 +215,15 @@ class TableProblem(DualProblem):
         return metrics | weights_spread(weights, self._mass, self.objective.divergence)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tables": self._tables, "fresh": self._fresh, "finished": self.finished and not self.solution}
+        solution = self.solution and {name: getattr(self.solution, name) for name in SOLUTION_FIELDS}
+        return {"tables": self._tables, "fresh": self._fresh, "finished": self.finished, "solution": solution}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it after `fit`, on the model that `state` was learned from."""
-        self._tables, self._fresh, self.finished = state["tables"], state["fresh"], state["finished"]
-        self._tables["variable"].requires_grad_()
+        for name, table in self._tables.items():
+            table.detach().copy_(state["tables"][name])
+        self._fresh, self.finished = state["fresh"], state["finished"]
+        self.solution = state["solution"] and Solution(*(state["solution"][name] for name in SOLUTION_FIELDS))
 
 
 class DualVTables(TableProblem):
@@ -225,7 +251,9 @@ class DualQTables(TableProblem):
 
     def _improved_log_policy(self) -> Tensor:
         """The π that maximises E_π[Q - λ log π] - α·KL(π ‖ the last π), over the actions seen."""
-        logits = (self._tables["variable"].detach() + self.alpha * self._tables["log_policy"]) / (self.alpha + self.entropy)
+        logits = (self._tables["variable"].detach() + self.alpha * self._tables["log_policy"]) / (
+            self.alpha + self.entropy
+        )
         return logits.where(self._seen, -1e300).log_softmax(1)
 
     def _dual_variables(self) -> tuple[Tensor, Tensor]:

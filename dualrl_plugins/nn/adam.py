@@ -26,6 +26,8 @@ class Adam:
         }
 
     def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
+        if not loss.requires_grad:
+            return [torch.zeros_like(p) for p in self.parameters]
         return torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, materialize_grads=True)
 
     @torch.no_grad()

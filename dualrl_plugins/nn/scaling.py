@@ -64,7 +64,7 @@ class OneHot(Scaler):
         columns = [(index, part.start + k) for index, part in enumerate(parts) for k in range(part.n)]
         self.space = spaces.Box(0, 1, (len(columns),))
         for name, column in zip(("part", "value"), torch.tensor(columns).T, strict=True):
-            self.register_buffer(name, column, persistent=False)
+            self.register_buffer(name, column.contiguous(), persistent=False)
 
     def forward(self, observations: Tensor) -> Tensor:
         return (observations.reshape(observations.shape[0], -1)[:, self.part] == self.value).float()

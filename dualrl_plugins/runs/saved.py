@@ -31,12 +31,12 @@ def _model_file(path: str | os.PathLike[str]) -> Path:
 
 
 def home_env(path: str | os.PathLike[str], model: Any, arguments: Settings | None = None) -> gym.Env | None:
-    """The env that `model`, loaded from `path`, learned in. Only a run folder knows its arguments."""
+    """The env that `model`, loaded from `path`, learned in."""
     folder = RunFolder(_model_file(path).parent)
     in_run = (
         folder.metrics.exists() and folder.config.exists() and _model_file(path).stem == folder.model.stem
     )
-    config = folder.read_config() if in_run else {"env": model.env_id}
+    config = folder.read_config() if in_run else _saved_env(model, arguments or {})
     if config.get("env") is None:
         return None
     registry.register_envs()
@@ -44,6 +44,15 @@ def home_env(path: str | os.PathLike[str], model: Any, arguments: Settings | Non
     if module and env_id not in gym.registry:  # a file never chooses what is imported
         raise ValueError(f"The model's env comes from the module {module!r}. Pass --env {config['env']}.")
     return make_env(env_id, config.get("env_args", {}) | (arguments or {}))
+
+
+def _saved_env(model: Any, arguments: Settings) -> Settings:
+    if missing := [name for name in getattr(model, "unstored_env_kwargs", ()) if name not in arguments]:
+        raise ValueError(
+            f"The model's env took {', '.join(missing)}, which a model file cannot hold. Give that with "
+            "--env-arg, or build the env in Python."
+        )
+    return {"env": model.env_id, "env_args": getattr(model, "env_kwargs", {})}
 
 
 def env_for(path: str | os.PathLike[str], model: Any, env_id: str | None, arguments: Settings) -> gym.Env:

@@ -25,7 +25,9 @@ class Counts:
     def empty(cls, n_states: int, n_actions: int, n_costs: int = 0) -> Self:
         shape = (n_states, n_actions)
         successors = sparse.csr_array((n_states * n_actions, n_states))
-        return cls(np.zeros(shape), np.zeros(shape), np.zeros((n_costs, *shape)), successors, np.zeros(n_states))
+        return cls(
+            np.zeros(shape), np.zeros(shape), np.zeros((n_costs, *shape)), successors, np.zeros(n_states)
+        )
 
     def add(self, rows: Transitions, policy: TabularPolicy) -> None:
         """Count NumPy rows, numbered as in `policy`'s table. Without next observations, each step ends."""
@@ -48,15 +50,22 @@ class Counts:
         np.add.at(self.starts, states, 1)
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(*(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+        return type(self)(
+            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     def means(self) -> tuple[sparse.csr_array, np.ndarray]:
         """The (S·A, S) transition chances and (S, A) mean rewards, which are 0 where there is no data."""
         per_visit = 1 / self.visits.clip(min=1)
-        return sparse.csr_array(sparse.diags_array(per_visit.ravel()) @ self.successors), self.rewards * per_visit
+        return sparse.csr_array(
+            sparse.diags_array(per_visit.ravel()) @ self.successors
+        ), self.rewards * per_visit
 
     def same_steps(self, other: Self) -> bool:
-        sums = (np.array_equal(getattr(self, name), getattr(other, name)) for name in ("visits", "rewards", "costs"))
+        sums = (
+            np.array_equal(getattr(self, name), getattr(other, name))
+            for name in ("visits", "rewards", "costs")
+        )
         return all(sums) and not (self.successors != other.successors).nnz
 
     def state_dict(self) -> dict[str, Any]:
@@ -92,7 +101,9 @@ class EmpiricalModel:
 
         self.reward_scale = float(np.abs(mean_rewards[self.seen]).mean()) or 1.0
         self.dead_end_value = min(mean_rewards.min(), 0.0) / (1 - gamma)
-        rewards = np.where(self.seen, mean_rewards + gamma * self.leaks * self.dead_end_value, self.dead_end_value)
+        rewards = np.where(
+            self.seen, mean_rewards + gamma * self.leaks * self.dead_end_value, self.dead_end_value
+        )
         costs = counts.costs[:, known] / visits.clip(min=1)
         worst_costs = costs.max(axis=(1, 2), keepdims=True, initial=0) / (1 - gamma)
         self.costs = np.where(self.seen, costs + gamma * self.leaks * worst_costs, worst_costs)

@@ -17,5 +17,7 @@ def optimistic_policy(counts: Counts, gamma: float) -> np.ndarray:
     transitions, rewards = counts.means()
     scale = np.abs(rewards).sum() / max(np.count_nonzero(counts.visits), 1) or 1.0
     best_return = (max(rewards.max(), 0) + scale) / (1 - gamma)
-    hopeful = np.where(counts.visits > 0, rewards + scale * (BONUS / np.sqrt(visits) + 1 / visits), best_return)
+    hopeful = np.where(
+        counts.visits > 0, rewards + scale * (BONUS / np.sqrt(visits) + 1 / visits), best_return
+    )
     return optimise(transitions, hopeful, gamma, ends=True)[1]

@@ -58,6 +58,7 @@ class TableLearner:
         return self._given + self._collected
 
     def _fit(self, counts: Counts) -> None:
+        self.publish()
         self._fitted, self._rows = counts, int(counts.visits.sum())
         self._tried |= counts.visits > 0
         self.problem.fit(self._model(counts))
@@ -100,7 +101,11 @@ class TableLearner:
                 return False
             self._fit(self._counts())
             self._refit_at = int(REFIT_GROWTH * self._rows)
-            self._update(self.agent.options.gradient_steps or FINAL_UPDATES // 25)
+            try:
+                self._update(self.agent.options.gradient_steps or FINAL_UPDATES // 25)
+            except ValueError:
+                if not self.problem.objective.budgets:  # early data may meet no budget; `finish` insists
+                    raise
         else:
             self._update(1)
         return self.problem.finished
@@ -129,7 +134,11 @@ class TableLearner:
 
     def metrics(self) -> dict[str, float]:
         self.publish()
-        return {} if self._fitted is None else self.problem.metrics() | {"train/n_updates": self.agent._n_updates}
+        return (
+            {}
+            if self._fitted is None
+            else self.problem.metrics() | {"train/n_updates": self.agent._n_updates}
+        )
 
     def state_dict(self) -> dict[str, Any]:
         self.publish()

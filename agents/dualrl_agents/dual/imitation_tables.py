@@ -1,0 +1,86 @@
+"""IL-Q* on tables, and the way back to the expert's states."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dualrl_agents.dual.tables import TableLearner
+from dualrl_plugins.dual.tables import DualQTables
+from dualrl_plugins.replay import Transitions
+from dualrl_plugins.tabular.empirical import Counts, EmpiricalModel
+from dualrl_plugins.tabular.iteration import optimise
+from dualrl_plugins.tabular.mdp import TabularMDP
+
+if TYPE_CHECKING:
+    from dualrl_agents.dual.imitation import ILQ
+
+
+class ImitationTables(TableLearner):
+    """Solves IL-Q* where the expert has been. Any other step pays -1, so other data leads back there."""
+
+    def __init__(self, agent: "ILQ", problem: DualQTables) -> None:
+        super().__init__(agent, problem)
+        if agent.supplementary is not None:
+            self._count(Transitions.of(agent.supplementary), self._collected)
+        self._supplied = agent.supplementary is not None
+
+    def _count(self, rows: Transitions, counts: Counts) -> None:
+        """In place of rewards, other data counts the steps that end where a demonstration ended."""
+        goals = None if counts is self._given else rows.terminations & self._is_goal(rows.next_observations)
+        counts.add(rows._replace(rewards=goals), self.policy)
+
+    def _is_goal(self, observations: Any) -> np.ndarray:
+        demonstrations: Any = self.agent.dataset
+        endings = demonstrations.next_observations[demonstrations.terminations]
+        return np.isin(self.policy.index(observations), self.policy.index(endings))
+
+    def _model(self, counts: Counts) -> EmpiricalModel:
+        model = EmpiricalModel(self._given, self.agent.gamma)
+        model.make_flow_consistent(self.agent.gamma)
+        return model
+
+    def publish(self) -> None:
+        if not self._unpublished:
+            return
+        super().publish()
+        counts, gamma = self._counts(), self.agent.gamma
+        away = ~self._given.visits.any(axis=1)
+        if not away.any():
+            return
+        chances, goals = counts.means()
+        chances, goals, worst = chances[away.repeat(self.policy.n_actions)], goals[away], -1 / (1 - gamma)
+        # An episode that ends elsewhere than the expert's never gets back. Nor does an untried action.
+        lost = (1 - chances.sum(axis=1)).reshape(goals.shape) - goals
+        rejoining = (chances[:, ~away] @ self._progress()).reshape(goals.shape)
+        values, table, _ = optimise(
+            chances[:, away], -1 + gamma * (lost * worst + rejoining), gamma, ends=True
+        )
+        hopeful = values > 0.999 * worst
+        self.policy.table[np.flatnonzero(away)[hopeful]] = table[hopeful]
+        self.policy.state_values[away] = values
+
+    def _progress(self) -> np.ndarray:
+        """Half the steps left from each expert state, negated, so that it pays to rejoin further along."""
+        model = self.problem.model
+        steps = TabularMDP(
+            model.mdp.transitions, np.ones(model.seen.shape), model.mdp.initial, model.mdp.terminations
+        )
+        return -0.5 * steps.evaluate(self.policy.table[model.states], self.agent.gamma)
+
+    def rewards(self) -> np.ndarray:
+        """(S, A). On the expert's pairs, what makes the learned values and policy soft-optimal."""
+        model, policy = self.problem.model, self.policy
+        values = policy.state_values[model.states]
+        taken = values[:, None] + self.problem.entropy * np.log(policy.table[model.states].clip(min=1e-9))
+        rewards = np.full(policy.table.shape, -1.0)
+        rewards[model.states] = np.where(
+            model.seen, taken - model.mdp.action_values(values, self.agent.gamma), -1
+        )
+        return rewards
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        supplied = self._collected
+        super().load_state_dict(state)
+        if self._supplied and (supplied.visits > self._collected.visits).any():  # the saved counts lack it
+            self._collected += supplied
+            self._unpublished = True
