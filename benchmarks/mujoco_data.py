@@ -20,7 +20,12 @@ def generate(folder, env_id, training_steps, rollout_steps):
     if medium.exists():
         return
     sac = SAC(
-        "MlpPolicy", env_id, learning_rate=1e-3, batch_size=128, learning_starts=5000, seed=0,
+        "MlpPolicy",
+        env_id,
+        learning_rate=1e-3,
+        batch_size=128,
+        learning_starts=5000,
+        seed=0,
         policy_kwargs={"net_arch": [96, 96]},
     )
     sac.learn(training_steps)

@@ -7,10 +7,9 @@ from torch.nn import functional
 from dualrl_plugins.dual.batches import Batch
 from dualrl_plugins.dual.dual_v import DualVNetworks
 from dualrl_plugins.dual.equations import budget_metrics
-from dualrl_plugins.dual.networks import H
 
 PRICE_INTERVAL = 10
-INTEGRAL_GAIN, PROPORTIONAL_GAIN = 0.01, 1.0  # on the price's logarithm, per unit of relative excess
+INTEGRAL_GAIN, PROPORTIONAL_GAIN = 0.015, 0.5  # on the price's logarithm, per unit of relative excess
 LOG_PRICE_RANGE = (-7.0, 4.0)  # in value units per cost unit
 TOLERANCE = 0.1
 
@@ -33,7 +32,7 @@ class ConstrainedDualV(DualVNetworks):
     """Maximises reward less priced costs. Prices follow a critic C of the costs of π itself.
 
     The semi-gradient's weights are policy ratios, so E[w·c] is not π's cost and cannot do C's job.
-    B is split into a reward part and -price·C, so that π answers a new price at once.
+    π never sees C, or it would seek out the actions whose cost C underrates.
     """
 
     def _build(self) -> None:
@@ -49,10 +48,6 @@ class ConstrainedDualV(DualVNetworks):
             self.prices.units.copy_(typical.where(typical > 0, 1.0) / (1 - self.objective.gamma) ** 0.5)
         super().fit_scales()
 
-    def _backups(self, features: Tensor, actions: Tensor, frozen: bool = False) -> Tensor:
-        costs = self.cost(features, actions, fast=True, frozen=frozen)
-        return super()._backups(features, actions, frozen) - costs @ self.prices.log_prices.exp()
-
     @torch.no_grad()
     def _policy_costs(self, features: Tensor) -> Tensor:
         return self.cost(features, self.actor.forward(features, fast=True).sample(self.generator), fast=True)
@@ -60,13 +55,13 @@ class ConstrainedDualV(DualVNetworks):
     def _regress(self, batch: Batch, features: Tensor, successor: Tensor) -> tuple[Tensor, Tensor]:
         if self.scalars.updates % PRICE_INTERVAL == 0:
             self._adapt_prices()
-        prices = self.prices.log_prices.exp()
-        later_costs = batch.discounts[:, None] * self._policy_costs(self.policy.extract(batch.next_observations))
-        gains = super()._backups(features, batch.actions)
-        costs = self.cost(features, batch.actions, fast=True)
-        loss = functional.mse_loss(gains, batch.rewards + successor + later_costs @ prices)
-        loss = loss + functional.mse_loss(costs, batch.costs / self.prices.units + later_costs)  # type: ignore[operator]
-        return (gains - costs @ prices).detach(), loss
+        costs = batch.costs / self.prices.units  # type: ignore[operator]
+        priced = batch._replace(rewards=batch.rewards - costs @ self.prices.log_prices.exp())
+        backups, loss = super()._regress(priced, features, successor)
+        later = batch.discounts[:, None] * self._policy_costs(self.policy.extract(batch.next_observations))
+        return backups, loss + functional.mse_loss(
+            self.cost(features, batch.actions, fast=True), costs + later
+        )
 
     @torch.no_grad()
     def _adapt_prices(self) -> None:
@@ -74,14 +69,18 @@ class ConstrainedDualV(DualVNetworks):
         state = self.prices
         state.totals.lerp_(self._policy_costs(self._start_features()).mean(0) * state.units, 0.1)
         excess = self._excess().clamp(-1, 1)
-        state.integral.add_(excess, alpha=H.get("ki",INTEGRAL_GAIN)).clamp_(*LOG_PRICE_RANGE)
-        state.log_prices.copy_(state.integral + H.get("kp",PROPORTIONAL_GAIN) * excess)
+        state.integral.add_(excess, alpha=INTEGRAL_GAIN).clamp_(*LOG_PRICE_RANGE)
+        state.log_prices.copy_(state.integral + PROPORTIONAL_GAIN * excess)
 
     def _excess(self) -> Tensor:
         """How far each total is above its budget, as a share of it. A budget near 0 counts as a small one."""
         state = self.prices
         budgets = state.totals.new_tensor(self.objective.budgets)
         return (state.totals - budgets) / torch.maximum(budgets.abs(), 0.1 * state.units)
+
+    @property
+    def expected_costs(self) -> Tensor:
+        return self.prices.totals
 
     @property
     def shadow_prices(self) -> Tensor:

@@ -11,15 +11,18 @@ from torch.nn import functional
 
 from dualrl_plugins.dual.batches import Batch
 from dualrl_plugins.dual.equations import Weighting, soft_value
-from dualrl_plugins.dual.networks import MOST_WEIGHT, ActionCritic, NetworkProblem, H
-from dualrl_plugins.nn.actors import Gaussian
+from dualrl_plugins.dual.networks import MOST_WEIGHT, ActionCritic, NetworkProblem
+from dualrl_plugins.nn.actors import ContinuousActor, Gaussian
 from dualrl_plugins.solvers.base import Losses
 
-RATE = 0.01  # of α and λ
+ALPHA_RATE = 0.01
 LEAST_ALPHA = 1e-4  # in value units
 ALPHA_PER_GAIN = {"offline": 0.1, "online": 0.02}  # online, the env corrects what Q overrates
 TARGET_RATE = 0.02
-ENTROPY_RANGE = (1e-6, 1.0)
+WIDE_UPDATES = 2000  # online, π starts wide, or Q never sees the actions that it has ruled out
+LOG_STD = -1.4
+SATURATION_WEIGHT = 0.01
+ANCHOR = 4.0
 
 
 class DualQNetworks(NetworkProblem):
@@ -40,15 +43,35 @@ class DualQNetworks(NetworkProblem):
 
     def _softmax_values(self, every: Tensor, choosing: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """V and log π, from Q at every discrete action. A λ that was not asked for only smooths π."""
-        log_policy = ((every if choosing is None else choosing).detach() / max(self.scalars.entropy, 1e-12)).log_softmax(1)
+        log_policy = (
+            (every if choosing is None else choosing).detach() / max(self.scalars.entropy, 1e-12)
+        ).log_softmax(1)
         bonus = 0.0 if self.objective.entropy is None else self.scalars.entropy
         return soft_value(every, log_policy, bonus), log_policy
 
     def _sampled_values(self, features: Tensor, critic: ActionCritic) -> tuple[Tensor, Gaussian]:
         """V and π, for continuous actions."""
         policy: Gaussian = self.actor.forward(features.detach(), fast=True)  # type: ignore[assignment]
-        drawn = critic(features, _ascending(policy.sample(self.generator)), fast=True).view(-1)
-        return drawn + self.scalars.entropy * _ascending(policy.entropy()), policy
+        if self.objective.entropy is None:  # σ then follows a schedule, which is steadier than adapting λ
+            policy = policy._replace(log_std=policy.log_std.detach())
+        actions = _ascending(policy.sample(self.generator))
+        if self._anchor and actions.requires_grad:  # only the slope's direction counts against the anchor
+            actions.register_hook(lambda slope: functional.normalize(slope, eps=1e-20) / len(slope))
+        values = critic(features, actions, fast=True).view(-1)
+        if self.scalars.entropy:
+            values = values + self.scalars.entropy * _ascending(policy.entropy())
+        return values, policy
+
+    @property
+    def _anchor(self) -> float:
+        """The pull of π's mean towards the data's actions. It can stray by at most the inverse of this."""
+        return 0.0 if self.online else ANCHOR * max(1 / self.trust - 1, 0)
+
+    def _restraint(self, policy: Gaussian, actions: Tensor) -> Tensor:
+        if self._anchor:
+            straying = (policy.raw_mean.tanh() - actions).square().sum(1).mean()
+            return self._anchor / 2 * straying + policy.saturation()
+        return SATURATION_WEIGHT * self.scalars.alpha * policy.saturation()
 
     def _values(self, features: Tensor, fast: bool = False) -> Tensor:
         if self.discrete:
@@ -58,16 +81,22 @@ class DualQNetworks(NetworkProblem):
         return self.action_value(features, self.actor.mode(features)).view(-1)  # a reading draws nothing
 
     def _target_values(self, features: Tensor) -> Tensor:
-        """π picks from the latest Q and a slow copy scores the pick, so a chance overestimate is not kept."""
+        """Online, a slow copy of Q scores π's picks. Otherwise early values swamp the actions' effects."""
+        if not self.online:
+            return super()._target_values(features)
         if not self.discrete:
             return self._sampled_values(features, self.target)[0]
         scores = self.target.net.forward(features, fast=True)
-        return self._softmax_values(scores, self.action_value.net.forward(features, fast=True) if H.get("dbl",1) else scores)[0]
+        return self._softmax_values(scores, self.action_value.net.forward(features, fast=True))[0]
 
     def apply(self, gradients: Sequence[Tensor]) -> None:
         super().apply(gradients)
         with torch.no_grad():
-            torch._foreach_lerp_(*self._following, H.get("tau",TARGET_RATE))
+            torch._foreach_lerp_(*self._following, TARGET_RATE if self.online else 1.0)
+            if self.objective.entropy is None and isinstance(self.actor, ContinuousActor):
+                self.actor.log_std.fill_(
+                    LOG_STD + self.online * math.exp(-self.scalars.updates / WIDE_UPDATES)
+                )
 
     def _losses(self, batch: Batch, through_successors: bool) -> Losses:
         scalars, features = self.scalars, self.policy.extract(batch.observations)
@@ -81,7 +110,7 @@ class DualQNetworks(NetworkProblem):
         else:
             values, policy = self._sampled_values(features, self.action_value)
             taken = self.action_value(features, batch.actions, fast=True).view(-1)
-            auxiliary = scalars.alpha * scalars.entropy * policy.saturation()
+            auxiliary = self._restraint(policy, batch.actions)
         targets = backups = batch.rewards + successor.detach()
         if self.backup is not None:
             backups = self.backup(features, batch.actions, fast=True).view(-1)
@@ -91,21 +120,17 @@ class DualQNetworks(NetworkProblem):
             weights = self.weighting(errors / scalars.alpha)
             self._latest = (values.detach(), errors, weights)
             losses_scale = scalars.alpha  # so that the Bellman error's gradient does not depend on α
-            self._adapt(float((values - taken).mean()), None if self.discrete else policy)
+            self._adapt(float((values - taken).mean()))
         return Losses(*self._dual_losses(values, taken, successor, weights, losses_scale), auxiliary)
 
-    def _adapt(self, gain: float, policy: Gaussian | None) -> None:
+    def _adapt(self, gain: float) -> None:
         """α follows the `gain` that Q credits π with over the data, so overrating π raises its own penalty."""
         scalars = self.scalars
         if self.objective.alpha is None:
-            wanted = H.get("c",ALPHA_PER_GAIN["online" if self.online else "offline"]) * gain
-            scalars.alpha += RATE * (max(wanted, LEAST_ALPHA) - scalars.alpha)
-        if self.objective.entropy is None and policy is None:
+            wanted = ALPHA_PER_GAIN["online" if self.online else "offline"] * gain
+            scalars.alpha += ALPHA_RATE * (max(wanted, LEAST_ALPHA) - scalars.alpha)
+        if self.objective.entropy is None and self.discrete:
             scalars.entropy = scalars.alpha
-        elif self.objective.entropy is None and policy is not None:
-            # An entropy of 0 (σ ≈ 0.24) explores, and pays nothing for staying alive or for ending.
-            entropy = scalars.entropy * math.exp(-RATE * float(policy.entropy()[0]) / self.actor.size)
-            scalars.entropy = min(max(entropy, ENTROPY_RANGE[0]), ENTROPY_RANGE[1])
 
 
 def _ascending(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from dualrl_plugins.dual.batches import Batch
 from dualrl_plugins.dual.equations import Weighting, log_weights
-from dualrl_plugins.dual.networks import MOST_WEIGHT, NetworkProblem, H
+from dualrl_plugins.dual.networks import MOST_WEIGHT, NetworkProblem
 from dualrl_plugins.nn.actors import Gaussian, make_actor
 from dualrl_plugins.solvers.base import Losses
 
@@ -16,7 +16,7 @@ ALPHA_INTERVAL, ALPHA_RATE = 4, 0.02
 ALPHA_RANGE = (1e-5, 10.0)  # in value units
 POLICY_INTERVAL = 2  # nothing is bootstrapped from π, so it can learn at half the pace
 MOST_CHOICES = 4  # continuous actions count as this many
-BUDGET_SHARE = 0.6
+BUDGET_SHARE = 0.6  # of the divergence of a greedy policy from a uniform choice of action
 BINARY_BUDGET_SHARE = 0.25  # two actions tie so often that a larger share could only be spent on noise
 
 
@@ -30,10 +30,10 @@ class DualVNetworks(NetworkProblem):
         if self.objective.extraction == "reverse_kl":
             sizes = [self.policy.n_features, *self.policy.net_arch]
             self.modules["behaviour"] = make_actor(self.policy.action_space, sizes, self.policy.activation)
-        # The budget is a share of how far a greedy policy lies from a uniform choice of action.
         choices = min(max(self.actor.size, 2), MOST_CHOICES) if self.discrete else MOST_CHOICES
-        greedy = self.objective.divergence.penalty(torch.tensor([choices] + [0.0] * (choices - 1))).mean()
-        self.divergence_budget = H.get("b",1)*float(greedy) * (BINARY_BUDGET_SHARE if choices == 2 else BUDGET_SHARE)
+        greedy = torch.tensor([choices] + [0.0] * (choices - 1))
+        share = min(BUDGET_SHARE * self.trust, BINARY_BUDGET_SHARE if choices == 2 else math.inf)
+        self.divergence_budget = share * float(self.objective.divergence.penalty(greedy).mean())
 
     def _values(self, features: Tensor, fast: bool = False) -> Tensor:
         return self.value.forward(features, fast=fast).view(-1)
@@ -58,7 +58,7 @@ class DualVNetworks(NetworkProblem):
         self._latest = (baseline, errors, weights)
         if self.objective.alpha is None and self.scalars.updates % ALPHA_INTERVAL == 0:
             self._adapt_alpha(weights)
-        if self.scalars.updates % H.get("every",POLICY_INTERVAL) == 0:
+        if self.scalars.updates % POLICY_INTERVAL == 0:
             auxiliary = auxiliary + self._extraction_loss(features, batch.actions, weights, baseline)
         return Losses(*self._dual_losses(values, values, successor, weights), auxiliary)
 
@@ -73,16 +73,27 @@ class DualVNetworks(NetworkProblem):
             return self._reverse_kl(features, actions, values)
         policy = self.actor.forward(features, fast=True)
         loss = policy.log_prob(actions) @ (weights / -len(weights))
-        if self.objective.extraction == "auto" and isinstance(policy, Gaussian):
-            # Cloning averages the good actions that it has seen. B's slope says where better ones lie.
-            ascent = self._backups(features.detach(), policy.raw_mean.tanh(), frozen=True).mean()
-            loss = loss - H.get("dpg",1)*ascent / self.scalars.alpha + policy.saturation()
-        return loss
+        if self.objective.extraction == "cloning":
+            return loss
+        # Cloning averages the good actions that it has seen. B's slope says where better ones lie.
+        if isinstance(policy, Gaussian):
+            choice, loss = policy.raw_mean.tanh(), loss + policy.saturation()
+            # The climb moves the mean by σ²·slope, which is held to one standard deviation or less.
+            spread = policy.log_std.detach().exp() * (len(weights) / min(self.trust, 1))
+            choice.register_hook(
+                lambda slope: slope / (slope * spread).norm(dim=1, keepdim=True).clamp(min=1)
+            )
+        else:
+            choice = policy.log_probabilities.exp()
+        return loss - self._backups(features.detach(), choice, frozen=True).mean() / self.scalars.alpha
 
     def _reverse_kl(self, features: Tensor, actions: Tensor, values: Tensor) -> Tensor:
         """KL(π ‖ μ·w), and the loss that clones the behaviour policy μ."""
         behaviour = self.modules["behaviour"](features, fast=True)
-        policy, fixed = self.actor.forward(features, fast=True), type(behaviour)(*(x.detach() for x in behaviour))
+        policy, fixed = (
+            self.actor.forward(features, fast=True),
+            type(behaviour)(*(x.detach() for x in behaviour)),
+        )
         if isinstance(policy, Gaussian):
             drawn = policy.sample(self.generator)
             y = (self._backups(features.detach(), drawn, frozen=True) - values) / self.scalars.alpha
@@ -91,5 +102,7 @@ class DualVNetworks(NetworkProblem):
             with torch.no_grad():
                 every = [self._backups(features, torch.full_like(actions, a)) for a in range(self.actor.size)]
                 y = (torch.stack(every, 1) - values[:, None]) / self.scalars.alpha
-            score = (policy.log_probabilities.exp() * (fixed.log_probabilities + log_weights(y, self.weighting))).sum(1)
+            score = (
+                policy.log_probabilities.exp() * (fixed.log_probabilities + log_weights(y, self.weighting))
+            ).sum(1)
         return -(score + policy.entropy() + behaviour.log_prob(actions)).mean()

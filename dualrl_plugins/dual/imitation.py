@@ -9,7 +9,7 @@ from torch.nn import functional
 from dualrl_plugins.dual.batches import Batch, Batches
 from dualrl_plugins.dual.dual_v import DualVNetworks
 from dualrl_plugins.dual.equations import Weighting
-from dualrl_plugins.dual.networks import MOST_WEIGHT, H
+from dualrl_plugins.dual.networks import MOST_WEIGHT
 from dualrl_plugins.dual.objective import Objective
 from dualrl_plugins.policies import NeuralPolicy
 from dualrl_plugins.replay import Replay, map_leaves
@@ -29,18 +29,25 @@ class ILQNetworks(DualVNetworks):
     """
 
     def __init__(
-        self, objective: Objective, policy: NeuralPolicy, batches: Batches, generator: torch.Generator, others: Replay
+        self,
+        objective: Objective,
+        policy: NeuralPolicy,
+        batches: Batches,
+        generator: torch.Generator,
+        others: Replay,
     ) -> None:
         super().__init__(objective, policy, batches, generator)
         self.others = Batches(others, policy, batches.size, objective.gamma)
         self._cloning = Weighting(objective.divergence, MOST_WEIGHT, signed=not objective.follows_flow)
-        self._alpha, self._entropy = objective.alpha or 1.0, objective.entropy or H.get("T",TEMPERATURE)
+        self._alpha, self._entropy = objective.alpha or 1.0, objective.entropy or TEMPERATURE
 
     def _reward_sizes(self) -> tuple[float, float, float]:
         return 0.0, 1.0, 1.0
 
     def _fitting_observations(self) -> Any:
-        replay = self.others.replay if len(self.others.replay) > len(self.batches.replay) else self.batches.replay
+        replay = (
+            self.others.replay if len(self.others.replay) > len(self.batches.replay) else self.batches.replay
+        )
         return replay.data.observations
 
     @property
@@ -48,7 +55,10 @@ class ILQNetworks(DualVNetworks):
         return super().alpha if len(self.others.replay) else self._alpha
 
     def _action_values(self, features: Tensor, actions: Tensor, fast: bool = False) -> tuple[Tensor, Tensor]:
-        values, log_policy = self._values(features, fast), self.actor.forward(features, fast=fast).log_prob(actions)
+        values, log_policy = (
+            self._values(features, fast),
+            self.actor.forward(features, fast=fast).log_prob(actions),
+        )
         return values, values + self._entropy / self.scalars.value_unit * log_policy
 
     @torch.no_grad()
@@ -79,4 +89,9 @@ class ILQNetworks(DualVNetworks):
         # An expert who ends the episode stays an expert afterwards. Without this, ending would never pay.
         pay = (1 + (gamma - expert.discounts) / (1 - gamma)) / scalars.value_unit
         parts = (expert._replace(rewards=pay, costs=None), others._replace(rewards=torch.zeros_like(pay)))
-        return Batch(*(map_leaves(lambda a, b: torch.cat([a[:half], b[half:]]), *pair) for pair in zip(*parts, strict=True)))
+        return Batch(
+            *(
+                map_leaves(lambda a, b: torch.cat([a[:half], b[half:]]), *pair)
+                for pair in zip(*parts, strict=True)
+            )
+        )

@@ -4,6 +4,7 @@ import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
@@ -20,11 +21,11 @@ from dualrl_plugins.nn.scaling import FITTING_ROWS
 from dualrl_plugins.policies import NeuralPolicy
 from dualrl_plugins.replay import map_leaves
 from dualrl_plugins.solvers.base import DualProblem, Losses
-
-import os, json
-H = json.loads(os.environ.get("H", "{}"))
+from dualrl_plugins.spaces import is_finite
 
 MOST_WEIGHT = 100.0
+DENSE_DIMENSIONS = 5
+TRUST_RANGE = (1 / 3, 2.5)
 REFIT_ROWS = 1000
 SNAPSHOT_INTERVAL = 500
 MOST_VALUE_EXCESS = 100  # times the largest return that the rewards allow
@@ -41,7 +42,7 @@ class Scalars:
     lowest_reward: float = 0.0  # in value units, like all that follows
     highest_reward: float = 0.0
     alpha: float = 0.01
-    entropy: float = 0.01
+    entropy: float = 0.0
 
 
 @dataclass
@@ -53,9 +54,12 @@ class ActionCritic:
     discrete: bool
 
     def __call__(self, features: Tensor, actions: Tensor, **how: bool) -> Tensor:
-        """Shape (batch, count)."""
+        """Shape (batch, count). Rows of probabilities in place of discrete actions give expectations."""
         if not self.discrete:
             return self.net.forward(torch.cat([features, actions], 1), **how)
+        if actions.is_floating_point():
+            every = self.net.forward(features, **how).unflatten(1, (-1, self.count))
+            return (every * actions[:, :, None]).sum(1)
         columns = actions[:, None]
         if self.count > 1:
             columns = columns * self.count + torch.arange(self.count, device=actions.device)
@@ -78,10 +82,24 @@ class NetworkProblem(DualProblem):
         self.modules["critics"] = self.critics
         self._build()
         self.modules.to(policy.device)
-        self.optimiser = Adam(p for p in (*policy.parameters(), *self.modules.parameters()) if p.requires_grad)
+        self.optimiser = Adam(
+            p for p in (*policy.parameters(), *self.modules.parameters()) if p.requires_grad
+        )
         self._mass = torch.full((batches.size,), 1 / batches.size, device=policy.device)
         self._latest: tuple[Tensor, Tensor, Tensor] | None = None  # V, Bellman errors and weights
         self._snapshot: dict[str, Any] | None = None
+
+    @cached_property
+    def trust(self) -> float:
+        """Above 1 where data can fill a critic's inputs, and less as they gain dimensions.
+
+        Where it cannot, much of what sets actions apart is fitting error. A policy that chases it
+        adds a little to V at each step, which the horizon multiplies.
+        """
+        if is_finite(self.policy.observation_space):
+            return 1.0
+        dimensions = self.policy.n_features + (0 if self.discrete else self.actor.size)
+        return min(max(DENSE_DIMENSIONS / dimensions, TRUST_RANGE[0]), TRUST_RANGE[1])
 
     def _build(self) -> None:
         raise NotImplementedError
@@ -124,6 +142,11 @@ class NetworkProblem(DualProblem):
                 critic.scale_output(scalars.value_unit / unit)  # type: ignore[operator]
         scalars.value_unit, scalars.fitted_rows = unit, rows
         scalars.lowest_reward, scalars.highest_reward = min(lowest, 0) / unit, max(highest, 0) / unit
+        self._take_given_weights()
+
+    def _take_given_weights(self) -> None:
+        """α and λ in value units, where the settings fix them."""
+        scalars, unit = self.scalars, self.scalars.value_unit
         if self.objective.alpha is not None:
             scalars.alpha = self.objective.alpha / unit
         if self.objective.entropy is not None:
@@ -193,7 +216,12 @@ class NetworkProblem(DualProblem):
             self._give_up("a weight is no longer finite")
         if self._latest is not None:
             scalars, size = self.scalars, float(self._latest[0].abs().mean())
-            reward = 1 + scalars.highest_reward - scalars.lowest_reward + (self.objective.alpha or 0) / scalars.value_unit
+            reward = (
+                1
+                + scalars.highest_reward
+                - scalars.lowest_reward
+                + (self.objective.alpha or 0) / scalars.value_unit
+            )
             if size > MOST_VALUE_EXCESS * reward / (1 - self.objective.gamma):
                 self._give_up(f"values have reached {size * scalars.value_unit:.3g}, far beyond any return")
         self._snapshot = copy.deepcopy(self.state_dict() | {"policy": self.policy.state_dict()})
@@ -238,5 +266,6 @@ class NetworkProblem(DualProblem):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.scalars = Scalars(**state["scalars"])
+        self._take_given_weights()  # `load` can replace them
         self.modules.load_state_dict(state["modules"])
         self.optimiser.load_state_dict(state["optimiser"])

@@ -52,7 +52,9 @@ class DualAgent(Agent):
 
     def _network_problem(self) -> NetworkProblem:
         batches = Batches(self.replay, self.policy, self.batch_size, self.gamma)
-        return (ConstrainedDualV if self.options.budgets else self.on_networks)(self._objective(), self.policy, batches, self.generator)
+        return (ConstrainedDualV if self.options.budgets else self.on_networks)(
+            self._objective(), self.policy, batches, self.generator
+        )
 
     def _objective(self) -> Objective:
         options = self.options
@@ -75,7 +77,9 @@ class DualAgent(Agent):
         if options.alpha == 0 and not exact:
             raise ValueError('alpha=0 needs solver="exact": gradient solvers divide by alpha.')
         if options.telescope is False and not self.solver.follows_flow:
-            raise ValueError('telescope=False needs solver="full_gradient" or "exact": no other sees the flow.')
+            raise ValueError(
+                'telescope=False needs solver="full_gradient" or "exact": no other sees the flow.'
+            )
         if options.budgets:
             if tabular and not exact:
                 raise ValueError('With TabularPolicy, a budget needs solver="exact".')
@@ -105,8 +109,15 @@ class DualAgent(Agent):
     @property
     def shadow_prices(self) -> np.ndarray:
         """The return that one more unit of each budget would gain."""
-        problem: Any = self.learner.problem
-        return np.array(problem.shadow_prices.tolist() if self.options.budgets else [])
+        return self._per_budget("shadow_prices")
+
+    @property
+    def expected_costs(self) -> np.ndarray:
+        """The discounted total of each budgeted cost that the data leads the agent to expect of its policy."""
+        return self._per_budget("expected_costs")
+
+    def _per_budget(self, name: str) -> np.ndarray:
+        return np.array(getattr(self.learner.problem, name).tolist() if self.options.budgets else [])
 
     def _explore(self, observations: Any) -> np.ndarray:
         return self.learner.explore(observations)

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from dualrl_plugins.dual.constrained import ConstrainedDualV
-from dualrl_plugins.dual.networks import NetworkProblem, H
+from dualrl_plugins.dual.networks import NetworkProblem
 from dualrl_plugins.replay import Transitions, as_tensors, map_leaves
 from dualrl_plugins.schedules import Schedule
 
 if TYPE_CHECKING:
     from dualrl_agents.dual.agents import DualAgent
 
-PEAK_LEARNING_RATE = 2e-3
+PEAK_LEARNING_RATE = 1e-3
 MOST_STARTS = 4096
 
 
@@ -28,16 +28,22 @@ class NetworkLearner:
             starts = agent.start_observations()
             problem.starts = None if starts is None else as_tensors(starts, agent.device)
             if starts is None and problem.objective.budgets:
-                raise ValueError("A budget needs start states. Give the dataset initial_observations, or pass env.")
+                raise ValueError(
+                    "A budget needs start states. Give the dataset initial_observations, or pass env."
+                )
 
     @property
     def coverage(self) -> dict[str, float]:
-        raise ValueError("Coverage is counted for TabularPolicy. For networks, see estimate_return().coverage.")
+        raise ValueError(
+            "Coverage is counted for TabularPolicy. For networks, see estimate_return().coverage."
+        )
 
     def explore(self, observations: Any) -> np.ndarray:
         agent = self.agent
         # Discrete policies turn greedy early, so they keep a share of random actions.
-        share = max(0.5 - 2.5 * (1 - agent._current_progress_remaining), 0.02) if self.problem.discrete else 0.0
+        share = (
+            max(0.5 - 2.5 * (1 - agent._current_progress_remaining), 0.02) if self.problem.discrete else 0.0
+        )
         if self.problem.scalars.updates and agent.rng.random() >= share:
             return self.policy.act(observations, agent.rng)
         return agent.random_actions()
@@ -48,7 +54,9 @@ class NetworkLearner:
     def observe_starts(self, observations: Any) -> None:
         if self.problem.objective.needs_starts:
             new, old = as_tensors(observations, self.agent.device), self.problem.starts
-            joined = new if old is None else map_leaves(lambda *rows: torch.cat(rows)[-MOST_STARTS:], old, new)
+            joined = (
+                new if old is None else map_leaves(lambda *rows: torch.cat(rows)[-MOST_STARTS:], old, new)
+            )
             self.problem.starts = joined
 
     def train(self) -> bool:
@@ -62,7 +70,7 @@ class NetworkLearner:
             self._owed = 1
         progress = agent._current_progress_remaining
         # Decay settles the final policy, which is the one that the user gets.
-        decayed = H.get("lr",PEAK_LEARNING_RATE) * math.sin(progress * math.pi / 2) ** 2
+        decayed = PEAK_LEARNING_RATE * math.sin(progress * math.pi / 2) ** 2
         problem.learning_rate = decayed if self._rate is None else self._rate(progress)
         problem.fit_scales()
         while self._owed >= 1:
@@ -86,8 +94,11 @@ class NetworkLearner:
         return self.problem.metrics()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"problem": self.problem.state_dict(), "owed": self._owed}
+        return {"problem": self.problem.state_dict(), "owed": self._owed, "starts": self.problem.starts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.problem.load_state_dict(state["problem"])
         self._owed = state["owed"]
+        dataset = self.agent.dataset
+        if state["starts"] is not None and (dataset is None or dataset.start_observations() is None):
+            self.problem.starts = map_leaves(lambda leaf: leaf.to(self.agent.device), state["starts"])

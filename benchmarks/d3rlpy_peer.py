@@ -1,0 +1,90 @@
+"""d3rlpy's side of the benchmarks. It runs in d3rlpy's own Python, and prints one line of JSON.
+
+    PEER_PYTHON benchmarks/d3rlpy_peer.py '{"algorithm": "iql", "data": "data.npz", "updates": 1000}'
+
+The policy is written as TorchScript, so that it is scored on the same envs as ours.
+"""
+
+import json
+import logging
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+
+def ask(python, **request):
+    """Run this file under `python`, and return what it measured."""
+    done = subprocess.run(
+        [python, __file__, json.dumps(request)], capture_output=True, text=True, check=False
+    )
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def as_buffer(d3rlpy, data):
+    """Each transition as a two-step episode: d3rlpy has no other way to take next observations."""
+    actions = data["actions"].reshape(len(data["actions"]), -1)
+    pairs = np.stack([data["observations"], data["next_observations"]], 1).astype(np.float32)
+    rewards = data["rewards"].astype(np.float32)[:, None]
+    episodes = [
+        d3rlpy.dataset.Episode(
+            pair[: 2 - ended], np.stack([action] * (2 - ended)), np.stack([reward] * (2 - ended)), bool(ended)
+        )
+        for pair, action, reward, ended in zip(
+            pairs, actions, rewards, data["terminations"].astype(int), strict=True
+        )
+    ]
+    return d3rlpy.dataset.create_infinite_replay_buffer(episodes)
+
+
+def build(d3rlpy, algorithm, width, data):
+    """The algorithm with scaled inputs, without which it does far worse."""
+    encoder = d3rlpy.models.VectorEncoderFactory([width, width])
+    observations, actions = data["observations"], data["actions"]
+    scaler = d3rlpy.preprocessing.StandardObservationScaler(observations.mean(0), observations.std(0))
+    common = {"batch_size": 256, "observation_scaler": scaler}
+    if algorithm in ("iql", "cql"):
+        common["action_scaler"] = d3rlpy.preprocessing.MinMaxActionScaler(actions.min(0), actions.max(0))
+        common |= {"actor_encoder_factory": encoder, "critic_encoder_factory": encoder}
+        if algorithm == "cql":
+            return d3rlpy.algos.CQLConfig(**common).create()
+        return d3rlpy.algos.IQLConfig(value_encoder_factory=encoder, **common).create()
+    config = {"double_dqn": d3rlpy.algos.DoubleDQNConfig, "discrete_cql": d3rlpy.algos.DiscreteCQLConfig}[
+        algorithm
+    ]
+    return config(encoder_factory=encoder, learning_rate=1e-3, target_update_interval=100, **common).create()
+
+
+def measure(algorithm, data, updates, width=256, seed=0, cpu_seconds=None, policy=None):
+    import d3rlpy
+    import torch
+
+    torch.set_num_threads(1)
+    logging.disable()
+    d3rlpy.seed(seed)
+    data = dict(np.load(data))
+    buffer, agent = as_buffer(d3rlpy, data), build(d3rlpy, algorithm, width, data)
+    agent.build_with_dataset(buffer)
+    started, made = (time.perf_counter(), time.process_time()), 0
+    while made < updates and (cpu_seconds is None or time.process_time() - started[1] < cpu_seconds):
+        agent.update(buffer.sample_transition_batch(256))  # `fit`, less its logging
+        made += 1
+    result = {
+        "updates": made,
+        "seconds": time.perf_counter() - started[0],
+        "cpu_seconds": time.process_time() - started[1],
+    }
+    one, started = data["observations"][:1].astype(np.float32), time.perf_counter()
+    for _ in range(2000):
+        agent.predict(one)
+    result["predict_seconds"] = (time.perf_counter() - started) / 2000
+    if policy:
+        agent.save_policy(policy)
+    return result
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(**json.loads(sys.argv[1]))))

@@ -1,0 +1,120 @@
+"""ILQ beside plain cloning as demonstrations get scarce, and with supplementary data.
+
+    python benchmarks/imitation.py scarce OUT --data FOLDER
+    python benchmarks/imitation.py mixed OUT --data FOLDER --mujoco FOLDER
+
+`--data` holds imitation_cartpole.npz and imitation_pendulum.npz (the test rollouts of the `imitation`
+library) and pendulum_replay.npz; `--mujoco` the files of mujoco_data.py. Each seed draws its own episodes
+from the longest ones. Finished runs in OUT are skipped.
+"""
+
+import argparse
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from dualrl_plugins import Dataset, evaluate, sweep
+from dualrl_plugins.nn.adam import Adam
+from dualrl_plugins.policies import MlpPolicy
+from dualrl_plugins.runs.supervisor import EVALUATION_SEED
+
+
+def mountain_car_expert():
+    """Push the way that the car is going."""
+    return Dataset.collect("MountainCar-v0", lambda observation: 2 * int(observation[1] >= 0), 6000)
+
+
+def draw(expert, count, seed):
+    lengths = expert.episode_lengths()
+    complete = np.flatnonzero(expert.truncations[expert.episode_ends][:-1] | (lengths.max() < 200))
+    return expert.episodes(np.random.default_rng(seed).permutation(complete)[:count])
+
+
+def cloned_return(env_id, demonstrations, updates, episodes, seed):
+    """Maximum likelihood, with ILQ's network, scaling, batches and learning rates."""
+    env = gym.make(env_id)
+    torch.manual_seed(seed)
+    policy = MlpPolicy(env.observation_space, env.action_space, net_arch=[64, 64])
+    observations = torch.as_tensor(demonstrations.observations)
+    policy.scaler.fit(observations)
+    inputs, actions = (
+        policy.scaler(observations),
+        policy.actor.from_env(torch.as_tensor(demonstrations.actions)),
+    )
+    adam = Adam(policy.parameters())
+    for update, rows in enumerate(torch.randint(len(actions), (updates, 256))):
+        loss = -policy.actor(inputs[rows]).log_prob(actions[rows]).mean()
+        adam.descend(loss, 1e-3 * np.cos(update / updates * np.pi / 2) ** 2)
+    return evaluate(policy, env, episodes, seed=EVALUATION_SEED + seed).returns.mean()
+
+
+def ilq_return(arguments, env_id, demonstrations, seed, supplementary=None):
+    run = {"agent": "il-q", "env": env_id, "timesteps": arguments.updates, "seeds": [seed], "eval_every": 0}
+    run["final_episodes"] = arguments.episodes // (5 if env_id.endswith("v5") else 1)
+    for name, dataset in (("dataset", demonstrations), ("supplementary", supplementary)):
+        if dataset is not None:
+            path = arguments.out / f"{env_id}-{name}-{len(dataset)}-{seed}.npz"
+            if not path.exists():
+                dataset.save(path)
+            run[name] = str(path)
+    return sweep(run, arguments.out, workers=0, report=False).runs[0].result["eval/mean_reward"]
+
+
+def show(*cells):
+    def text(returns):
+        return f"{np.mean(returns):.0f} ({' '.join(f'{x:.0f}' for x in returns)})"
+
+    print(
+        "| " + " | ".join(text(cell) if isinstance(cell, list) else str(cell) for cell in cells) + " |",
+        flush=True,
+    )
+
+
+def scarce(arguments, seeds):
+    cases = [
+        ("CartPole-v1", Dataset.load(arguments.data / "imitation_cartpole.npz", "CartPole-v1"), [1]),
+        ("Pendulum-v1", Dataset.load(arguments.data / "imitation_pendulum.npz", "Pendulum-v1"), [10, 3, 1]),
+        ("MountainCar-v0", mountain_car_expert(), [3]),
+    ]
+    print("| Env | Expert | Episodes | ILQ | Cloning |\n" + "|---" * 5 + "|")
+    for env, expert, counts in cases:
+        for count in counts:
+            drawn = [(draw(expert, count, seed), seed) for seed in seeds]
+            ours = [ilq_return(arguments, env, *each) for each in drawn]
+            cloned = [
+                cloned_return(env, data, arguments.updates, arguments.episodes, seed) for data, seed in drawn
+            ]
+            show(env, round(expert.episode_returns()[:-1].mean()), count, ours, cloned)
+
+
+def mixed(arguments, seeds):
+    pendulum, cheetah = "Pendulum-v1", "HalfCheetah-v5"
+    cases = [
+        (pendulum, arguments.data / "imitation_pendulum.npz", arguments.data / "pendulum_replay.npz"),
+        (cheetah, arguments.mujoco / f"{cheetah}_medium.npz", arguments.mujoco / f"{cheetah}_replay.npz"),
+    ]
+    print("| Env | Expert | Mediocre data | ILQ | With supplementary data |\n" + "|---" * 5 + "|")
+    for env, *paths in cases:
+        expert, mediocre = (Dataset.load(path, env) for path in paths)
+        other = Dataset.concatenate([mediocre, Dataset.collect(env, None, 10_000)])
+        returns = [
+            [ilq_return(arguments, env, draw(expert, 1, seed), seed, data) for seed in seeds]
+            for data in (None, other)
+        ]
+        show(env, *(round(data.episode_returns().mean()) for data in (expert, mediocre)), *returns)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suite", choices=["scarce", "mixed"])
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--mujoco", type=Path)
+    parser.add_argument("--updates", type=int, default=20_000)
+    parser.add_argument("--episodes", type=int, default=50)
+    parser.add_argument("--seeds", type=int, default=5)
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    {"scarce": scarce, "mixed": mixed}[arguments.suite](arguments, range(arguments.seeds))

@@ -1,0 +1,139 @@
+"""Returns of the neural dual agents with default settings: the final policy, for each seed.
+
+    python benchmarks/neural_learning.py offline OUT --data FOLDER [--peer PYTHON]
+    python benchmarks/neural_learning.py mujoco OUT --data FOLDER [--peer PYTHON]
+    python benchmarks/neural_learning.py online OUT
+
+`offline` reads cartpole_mixed.npz, pendulum_replay.npz and mountaincar_uniform.npz from FOLDER, and `mujoco`
+the files of mujoco_data.py. With a Python that has d3rlpy, its algorithm gets `--peer-time` times the
+processor time that DualV took. Finished runs in OUT are skipped.
+"""
+
+import argparse
+import json
+from pathlib import Path
+
+import d3rlpy_peer
+import gymnasium as gym
+import numpy as np
+import torch
+
+from dualrl_plugins import evaluate, sweep
+from dualrl_plugins.runs.supervisor import EVALUATION_SEED
+
+RETURN, SECONDS = "eval/mean_reward", "time/learning_cpu_seconds"
+OFFLINE = {
+    "cartpole_mixed": ("CartPole-v1", "discrete_cql", 64),
+    "pendulum_replay": ("Pendulum-v1", "iql", 256),
+    "mountaincar_uniform": ("MountainCar-v0", "double_dqn", 64),
+}
+MUJOCO = {
+    f"{env}_{kind}": (env, "iql", 256)
+    for env in ("Hopper-v5", "HalfCheetah-v5")
+    for kind in ("medium", "replay")
+}
+# RL Zoo's tuned settings, since DQN's defaults seldom solve CartPole.
+DQN = {
+    "agent": "sb3:dqn",
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "learning_starts": 1000,
+    "train_freq": 256,
+}
+DQN |= {"gradient_steps": 128, "target_update_interval": 10, "exploration_fraction": 0.16}
+DQN |= {"exploration_final_eps": 0.04, "policy_kwargs": {"net_arch": [256, 256]}}
+ONLINE = [
+    ("Pendulum-v1", -200, {"agent": "dual-q", "timesteps": 2800, "eval_every": 200}),
+    ("Pendulum-v1", -200, {"agent": "sb3:sac", "learning_rate": 1e-3, "timesteps": 4000, "eval_every": 200}),
+    ("CartPole-v1", 475, {"agent": "dual-q", "timesteps": 15_000, "eval_every": 1000}),
+    ("CartPole-v1", 475, DQN | {"timesteps": 50_000, "eval_every": 1000}),
+]
+
+
+def finished(config, arguments):
+    results = sweep(
+        config | {"seeds": arguments.seeds}, arguments.out, workers=arguments.workers, report=False
+    )
+    if results.failures:
+        raise SystemExit(results.failures[0].error)
+    return results.runs
+
+
+def show(*cells):
+    def text(cell):
+        return " ".join(f"{x:.0f}" for x in np.atleast_1d(cell)).replace("nan", "-")
+
+    print(
+        "| " + " | ".join(cell if isinstance(cell, str) else text(cell) for cell in cells) + " |", flush=True
+    )
+
+
+class Scripted:
+    """d3rlpy's exported policy, behind `predict`."""
+
+    def __init__(self, path, env):
+        self.network, self.observation_space = torch.jit.load(path), env.observation_space
+        self.action_space = env.action_space
+
+    @torch.no_grad()
+    def predict(self, observation, state=None, deterministic=True):
+        return self.network(torch.as_tensor(observation, dtype=torch.float32)[None]).numpy()[0], state
+
+
+def peer_return(arguments, name, task, seed, seconds, episodes):
+    env, algorithm, width = task
+    saved = arguments.out / f"d3rlpy-{name}-{seed}-{arguments.peer_time:g}.json"
+    if not saved.exists():
+        policy, env = str(saved.with_suffix(".pt")), gym.make(env)
+        request = {"algorithm": algorithm, "data": str(arguments.data / f"{name}.npz"), "width": width}
+        result = d3rlpy_peer.ask(
+            arguments.peer, **request, updates=10**9, seed=seed, cpu_seconds=seconds, policy=policy
+        )
+        result["return"] = evaluate(
+            Scripted(policy, env), env, episodes, seed=EVALUATION_SEED + seed
+        ).returns.mean()
+        saved.write_text(json.dumps(result))
+    return json.loads(saved.read_text())["return"]
+
+
+def offline(arguments, tasks, episodes):
+    print("| Data | Agent | Return by seed | Mean | CPU seconds |\n" + "|---" * 5 + "|")
+    for name, task in tasks.items():
+        run = {"env": task[0], "dataset": str(arguments.data / f"{name}.npz"), "timesteps": arguments.updates}
+        for agent in arguments.agents:
+            runs = finished(run | {"agent": agent, "eval_every": 0, "final_episodes": episodes}, arguments)
+            returns, seconds = ([one.result[key] for one in runs] for key in (RETURN, SECONDS))
+            show(name, agent, returns, np.mean(returns), np.mean(seconds))
+            if arguments.peer and agent == "dual-v":
+                allowed = arguments.peer_time * np.mean(seconds)
+                returns = [peer_return(arguments, name, task, one.seed, allowed, episodes) for one in runs]
+                show(name, f"d3rlpy {task[1]}", returns, np.mean(returns), allowed)
+
+
+def online(arguments):
+    print("| Env | Agent | Steps to the goal | CPU seconds to the goal | Final return |\n" + "|---" * 5 + "|")
+    for env, goal, method in ONLINE:
+        if method["agent"] == "dual-q" or not arguments.ours_only:
+            runs = finished(method | {"env": env, "eval_episodes": 10, "final_episodes": 50}, arguments)
+            curves = [[run.curve(RETURN, x=x) for run in runs] for x in ("step", SECONDS)]
+            firsts = [[np.append(x[y >= goal], np.nan)[0] for x, y in each] for each in curves]
+            show(env, method["agent"], *firsts, [run.result[RETURN] for run in runs])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suite", choices=["offline", "mujoco", "online"])
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--data", type=Path)
+    parser.add_argument("--agents", nargs="+", default=["dual-v", "dual-q"])
+    parser.add_argument("--updates", type=int, default=20_000)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--peer", help="a Python that has d3rlpy")
+    parser.add_argument("--peer-time", type=float, default=1.0)
+    parser.add_argument("--ours-only", action="store_true", help="leave out Stable-Baselines3")
+    arguments = parser.parse_args()
+    if arguments.suite == "online":
+        online(arguments)
+    else:
+        offline(arguments, *((OFFLINE, 100) if arguments.suite == "offline" else (MUJOCO, 10)))
