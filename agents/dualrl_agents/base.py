@@ -78,10 +78,11 @@ class Agent(LearningLoop):
             dataset = dataset.for_env(vec_env, observation_space, action_space)
         self.dataset = dataset
         source: Any = vec_env if dataset is None else dataset
-        if source is None and (observation_space is None or action_space is None):
+        if source is not None:
+            observation_space, action_space = source.observation_space, source.action_space
+        if observation_space is None or action_space is None:
             raise ValueError("Pass an env to learn online, or a dataset to learn offline.")
-        self.observation_space = observation_space if source is None else source.observation_space
-        self.action_space = action_space if source is None else source.action_space
+        self.observation_space, self.action_space = observation_space, action_space
         self.has_env = False
         self.env = environments.as_vec_env(environments.SpacesOnly(self.observation_space, self.action_space))
         self.n_envs = 1
@@ -215,7 +216,7 @@ class Agent(LearningLoop):
         head = {"agent": type(self).__name__, "policy": type(self.policy).__name__, "env": self.env_id}
         return head | {name: settings.describe(value) for name, value in stored.items()}
 
-    def save(  # type: ignore[override]
+    def save(
         self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
     ) -> None:
         """Write all that is needed to go on. `include=["replay_buffer"]` adds the agent's data."""

@@ -69,7 +69,7 @@ def load(
         overrides = replaced | {name: value for name, value in overrides.items() if name != "force_reset"}
         if dataset is not None:
             overrides["dataset"] = dataset
-        spaces = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
+        spaces: dict[str, Any] = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
         known = {"seed", "online", *(field.name for field in dataclasses.fields(cls.options_class))}
         if unknown := stored.keys() - known:
             raise ValueError(f"{location} has settings that {cls.__name__} lacks: {sorted(unknown)}.")

@@ -21,7 +21,7 @@ class SpacesOnly(gym.Env):
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
 
-    def reset(self, **_: Any) -> Any:  # type: ignore[override]
+    def reset(self, **_: Any) -> Any:
         raise ValueError("This agent has no env. Pass env= when you build or load it, or call set_env.")
 
 
@@ -46,7 +46,7 @@ class SingleEnv(DummyVecEnv):
 
     def _obs_from_buf(self) -> Any:
         if None in self.buf_obs:
-            return self.buf_obs[None].copy()
+            return self.buf_obs[None].copy()  # type: ignore[index]
         return dict_to_obs(self.observation_space, {key: rows.copy() for key, rows in self.buf_obs.items()})
 
 

@@ -65,7 +65,7 @@ class LearningLoop(BaseAlgorithm):
     def online(self, online: bool) -> None:
         self._online = online
 
-    def learn(  # type: ignore[override]
+    def learn(
         self,
         total_timesteps: int,
         callback: MaybeCallback = None,

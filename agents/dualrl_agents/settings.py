@@ -37,7 +37,7 @@ def encode(name: str, value: Any) -> Any:
         return {key: encode("", item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [encode("", item) for item in value]
-    if isinstance(value, type) and CLASSES.get(value.__name__) is value:
+    if isinstance(value, type) and value in CLASSES.values():
         return {"class": value.__name__}
     if value is None or isinstance(value, str | int | float):
         return value

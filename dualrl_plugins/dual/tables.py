@@ -216,12 +216,23 @@ class TableProblem(DualProblem):
 
     def state_dict(self) -> dict[str, Any]:
         solution = self.solution and {name: getattr(self.solution, name) for name in SOLUTION_FIELDS}
-        return {"tables": self._tables, "fresh": self._fresh, "finished": self.finished, "solution": solution}
+        progress = {"fresh": self._fresh, "finished": self.finished, "solution": solution}
+        return {"tables": self._tables, "objective": self._fingerprint(), **progress}
+
+    def _fingerprint(self) -> list[Any]:
+        """Tells whether a saved result answers this objective, since `load` can replace settings."""
+        objective = self.objective
+        shape = objective.divergence.penalty(torch.tensor([0.5, 3.0], dtype=torch.float64))
+        numbers = [objective.gamma, self.alpha, self.entropy, *objective.budgets, *shape.tolist()]
+        return [objective.follows_flow, objective.telescope, *(f"{number:.9g}" for number in numbers)]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Call it after `fit`, on the model that `state` was learned from."""
         for name, table in self._tables.items():
             table.detach().copy_(state["tables"][name])
+        if state["objective"] != self._fingerprint():
+            self._tables["step"].clamp_(min=self.alpha)
+            return
         self._fresh, self.finished = state["fresh"], state["finished"]
         self.solution = state["solution"] and Solution(*(state["solution"][name] for name in SOLUTION_FIELDS))
 

@@ -61,7 +61,7 @@ class ILQ(DualAgent):
     def _needed_fields(self) -> list[str]:
         return []
 
-    def _setup_learn(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def _setup_learn(self, *arguments: Any) -> Any:
         if self.dataset is None:
             raise ValueError("ILQ learns from demonstrations. Pass them as dataset=.")
         tabular = isinstance(self.learner, ImitationTables)  # tables keep their counts

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dualrl_agents.dual.agents import DualAgent
 
 REFIT_GROWTH = 1.1  # online, the model is rebuilt each time that the data has grown by this factor
-REPLAN_STEPS = 50  # the least number of env steps between plans for exploring
+REPLAN_STEPS = 50  # env steps between plans for exploring
 RANDOM_ACTIONS = 0.02
 FINAL_UPDATES = 5000  # the most that a gradient solver gets, to catch up at the end of an online run
 
@@ -33,6 +33,7 @@ class TableLearner:
         self._pending: list[Transitions] = []
         self._exploring: np.ndarray | None = None
         self._tried = np.zeros(self.policy.table.shape, bool)
+        self._unplanned = ~self._tried  # the pairs that the last plan had no data for
         self._unpublished = False
         self._rows = self._refit_at = 0
         if agent.dataset is not None:
@@ -68,8 +69,8 @@ class TableLearner:
         if coverage["dead_end_steps"] > 0.01 or coverage["start_states"] < 0.99:
             warnings.warn(
                 f"The data has steps from {coverage['states']:.1%} of the states and "
-                f"{coverage['start_states']:.1%} of the start states, and {coverage['dead_end_steps']:.1%} of "
-                "its steps lead to states that it never leaves. The agent assumes the worst of those.",
+                f"{coverage['start_states']:.1%} of the start states, and {coverage['dead_end_steps']:.1%} "
+                "of its steps lead to states that it never leaves. The agent assumes the worst of those.",
                 CoverageWarning,
                 stacklevel=2,
             )
@@ -80,9 +81,13 @@ class TableLearner:
 
     def explore(self, observations: Any) -> np.ndarray:
         rng, states = self.agent.rng, self.policy.index(observations)
-        if self._exploring is None or len(self._pending) >= max(REPLAN_STEPS, self._tried.size // 100):
-            self._exploring = optimistic_policy(self._counts(), self.agent.gamma)
-        untried = ~self._tried[states]
+        untried, waited = ~self._tried[states], len(self._pending)
+        # A plan that came here to try something, now tried, would only repeat it.
+        spent = (self._unplanned[states].any(axis=1) & ~untried.any(axis=1)).any()
+        if self._exploring is None or waited >= max(0 if spent else REPLAN_STEPS, self._tried.size // 100):
+            counts = self._counts()
+            self._exploring = optimistic_policy(counts, self.agent.gamma)
+            self._unplanned = counts.visits == 0
         planned = self._exploring[states] + RANDOM_ACTIONS / self.policy.n_actions
         actions = draw_rows(np.where(untried.any(axis=1, keepdims=True), untried, planned), rng)
         self._tried[states, actions] = True
