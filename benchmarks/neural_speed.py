@@ -43,8 +43,9 @@ def compare(python, path, agent_class, algorithm, width, peer_updates):
     peer = d3rlpy_peer.ask(python, algorithm=algorithm, data=str(path), updates=peer_updates, width=width)
     peer_update = peer["seconds"] / peer["updates"]
     print(
-        f"| {agent_class.__name__} / {algorithm.upper()} | 2×{width} | {1 / update:.0f} | {1 / peer_update:.0f} "
-        f"| {peer_update / update:.1f}x | {predict * 1e6:.0f} | {peer['predict_seconds'] * 1e6:.0f} |"
+        f"| {agent_class.__name__} / {algorithm.upper()} | 2×{width} | {1 / update:.0f} "
+        f"| {1 / peer_update:.0f} | {peer_update / update:.1f}x "
+        f"| {predict * 1e6:.0f} | {peer['predict_seconds'] * 1e6:.0f} |"
     )
 
 
@@ -54,7 +55,7 @@ if __name__ == "__main__":
     python = parser.parse_args().peer_python
     torch.set_num_threads(1)
     print(
-        "| Ours / d3rlpy's | Networks | Updates/s | d3rlpy | Ratio | predict, µs | d3rlpy |\n"
+        "| Ours / theirs | Networks | Updates/s | d3rlpy | Ratio | predict, µs | d3rlpy |\n"
         + "|---" * 7
         + "|"
     )

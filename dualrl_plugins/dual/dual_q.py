@@ -11,13 +11,14 @@ from torch.nn import functional
 
 from dualrl_plugins.dual.batches import Batch
 from dualrl_plugins.dual.equations import Weighting, soft_value
-from dualrl_plugins.dual.networks import MOST_WEIGHT, ActionCritic, NetworkProblem
+from dualrl_plugins.dual.networks import MOST_WEIGHT, TRUST_RANGE, ActionCritic, NetworkProblem
 from dualrl_plugins.nn.actors import ContinuousActor, Gaussian
 from dualrl_plugins.solvers.base import Losses
 
 ALPHA_RATE = 0.01
 LEAST_ALPHA = 1e-4  # in value units
-ALPHA_PER_GAIN = {"offline": 0.1, "online": 0.02}  # online, the env corrects what Q overrates
+# Online, the env corrects what Q overrates. Where data is sparse, only α holds a discrete π near it.
+ALPHA_PER_GAIN = {"online": 0.02, "offline": 0.1, "sparse": 3.0}
 TARGET_RATE = 0.02
 WIDE_UPDATES = 2000  # online, π starts wide, or Q never sees the actions that it has ruled out
 LOG_STD = -1.4
@@ -124,10 +125,11 @@ class DualQNetworks(NetworkProblem):
         return Losses(*self._dual_losses(values, taken, successor, weights, losses_scale), auxiliary)
 
     def _adapt(self, gain: float) -> None:
-        """α follows the `gain` that Q credits π with over the data, so overrating π raises its own penalty."""
+        """α follows the `gain` that Q credits π with over the data, so overrating π raises the penalty."""
         scalars = self.scalars
         if self.objective.alpha is None:
-            wanted = ALPHA_PER_GAIN["online" if self.online else "offline"] * gain
+            sparse = self.discrete and self.trust < TRUST_RANGE[1]
+            wanted = ALPHA_PER_GAIN["online" if self.online else "sparse" if sparse else "offline"] * gain
             scalars.alpha += ALPHA_RATE * (max(wanted, LEAST_ALPHA) - scalars.alpha)
         if self.objective.entropy is None and self.discrete:
             scalars.entropy = scalars.alpha

@@ -72,14 +72,14 @@ class DualVNetworks(NetworkProblem):
         if self.objective.extraction == "reverse_kl":
             return self._reverse_kl(features, actions, values)
         policy = self.actor.forward(features, fast=True)
-        loss = policy.log_prob(actions) @ (weights / -len(weights))
+        loss = policy.log_prob(actions) @ (weights * -self._mass)
         if self.objective.extraction == "cloning":
             return loss
         # Cloning averages the good actions that it has seen. B's slope says where better ones lie.
         if isinstance(policy, Gaussian):
             choice, loss = policy.raw_mean.tanh(), loss + policy.saturation()
             # The climb moves the mean by σ²·slope, which is held to one standard deviation or less.
-            spread = policy.log_std.detach().exp() * (len(weights) / min(self.trust, 1))
+            spread = policy.log_std.detach().exp() * (self.batches.size / min(self.trust, 1))
             choice.register_hook(
                 lambda slope: slope / (slope * spread).norm(dim=1, keepdim=True).clamp(min=1)
             )

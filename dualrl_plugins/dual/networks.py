@@ -97,7 +97,7 @@ class NetworkProblem(DualProblem):
         adds a little to V at each step, which the horizon multiplies.
         """
         if is_finite(self.policy.observation_space):
-            return 1.0
+            return TRUST_RANGE[1]  # one-hot inputs leave no gaps to fill
         dimensions = self.policy.n_features + (0 if self.discrete else self.actor.size)
         return min(max(DENSE_DIMENSIONS / dimensions, TRUST_RANGE[0]), TRUST_RANGE[1])
 
@@ -234,7 +234,7 @@ class NetworkProblem(DualProblem):
         self._latest = None
         raise DivergenceError(
             f"Training diverged at update {failed_at:,}: {cause}. The agent is back at update "
-            f"{self.scalars.updates:,}, and can be used or saved. Try a lower learning_rate or a larger alpha."
+            f"{self.scalars.updates:,}, and can be saved. Try a lower learning_rate or a larger alpha."
         )
 
     # Results

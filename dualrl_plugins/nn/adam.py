@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 
 class Adam:
@@ -19,28 +18,30 @@ class Adam:
     ) -> None:
         self.parameters = list(parameters)
         self._betas, self._weight_decay = betas, weight_decay
+        # The kernel wants a count for each parameter. As views of one tensor, they advance in one call.
+        self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
         self._state = {
             "means": [torch.zeros_like(p) for p in self.parameters],
             "squares": [torch.zeros_like(p) for p in self.parameters],
-            "steps": [torch.zeros((), device=p.device) for p in self.parameters],
+            "steps": list(self._steps),
         }
 
     def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
         if not loss.requires_grad:
             return [torch.zeros_like(p) for p in self.parameters]
-        return torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, materialize_grads=True)
+        found = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, allow_unused=True)
+        return [torch.zeros_like(p) if g is None else g for p, g in zip(self.parameters, found, strict=True)]
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], learning_rate: float) -> None:
-        adam(
-            self.parameters,
+        self._steps.add_(1)
+        torch._fused_adamw_(
+            tuple(self.parameters),
             [gradient.contiguous() for gradient in gradients],  # the fused kernel ignores strides
             self._state["means"],
             self._state["squares"],
             [],
             self._state["steps"],
-            fused=True,
-            decoupled_weight_decay=True,
             amsgrad=False,
             beta1=self._betas[0],
             beta2=self._betas[1],

@@ -47,7 +47,7 @@ class MLP(nn.Module):
         fast = fast and has_fast_bfloat16(x.device)
         for depth, (weight, bias) in enumerate(hidden):
             # Inputs and outputs keep full precision: bfloat16 is too coarse for a state or a value.
-            if fast and depth and len(x) * weight.numel() >= BFLOAT16_WORTHWHILE:
+            if fast and depth and x.shape[0] * weight.numel() >= BFLOAT16_WORTHWHILE:
                 x = functional.linear(x.bfloat16(), weight.bfloat16(), bias.bfloat16())
             else:
                 x = functional.linear(x.float() if fast else x, weight, bias)

@@ -113,7 +113,7 @@ class DualAgent(Agent):
 
     @property
     def expected_costs(self) -> np.ndarray:
-        """The discounted total of each budgeted cost that the data leads the agent to expect of its policy."""
+        """The discounted total of each budgeted cost, as the data predicts it."""
         return self._per_budget("expected_costs")
 
     def _per_budget(self, name: str) -> np.ndarray:

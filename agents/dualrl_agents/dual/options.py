@@ -23,7 +23,7 @@ class DualOptions(Options):
     entropy: float | str = "auto"
     """λ, the weight of the policy's entropy in Dual-Q* and IL-Q*. Dual-V* has none."""
     telescope: bool | None = None
-    """Whether E_data[V(s) - γV(s')] stands in for the start term. None: yes, but for tables solved in full."""
+    """Whether E_data[V(s) - γV(s')] stands in for the start term. None leaves it to the solver."""
     extraction: str = "auto"
     """How Dual-V*'s networks get a policy: "cloning", "reverse_kl", or cloning with a climb up the backup."""
     budget: float | Sequence[float] | None = None
