@@ -75,7 +75,7 @@ def show(*cells):
 def scarce(arguments, seeds):
     cases = [
         ("CartPole-v1", Dataset.load(arguments.data / "imitation_cartpole.npz", "CartPole-v1"), [1]),
-        ("Pendulum-v1", Dataset.load(arguments.data / "imitation_pendulum.npz", "Pendulum-v1"), [10, 3, 1]),
+        ("Pendulum-v1", Dataset.load(arguments.data / "imitation_pendulum.npz", "Pendulum-v1"), [10, 3]),
         ("MountainCar-v0", mountain_car_expert(), [3]),
     ]
     print("| Env | Expert | Episodes | ILQ | Cloning |\n" + "|---" * 5 + "|")

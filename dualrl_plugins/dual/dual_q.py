@@ -17,8 +17,11 @@ from dualrl_plugins.solvers.base import Losses
 
 ALPHA_RATE = 0.01
 LEAST_ALPHA = 1e-4  # in value units
-# Online, the env corrects what Q overrates. Where data is sparse, only α holds a discrete π near it.
-ALPHA_PER_GAIN = {"online": 0.02, "offline": 0.1, "sparse": 3.0}
+# Online, the env corrects what Q overrates. A discrete π jumps with Q, and only α holds it near the data.
+ALPHA_PER_GAIN = {
+    "continuous": {"online": 0.02, "dense": 0.1, "sparse": 0.1},
+    "discrete": {"online": 0.3, "dense": 0.1, "sparse": 8.0},
+}
 TARGET_RATE = 0.02
 WIDE_UPDATES = 2000  # online, π starts wide, or Q never sees the actions that it has ruled out
 LOG_STD = -1.4
@@ -41,6 +44,11 @@ class DualQNetworks(NetworkProblem):
         self.critics["target"] = target = copy.deepcopy(self.action_value.net).requires_grad_(False)
         self.target = replace(self.action_value, net=target)
         self._following = (list(target.parameters()), list(self.action_value.net.parameters()))
+
+    @property
+    def peak_learning_rate(self) -> float:
+        """Offline, a discrete Q takes the maximum of its own noise, which a lower rate keeps small."""
+        return super().peak_learning_rate * (0.4 if self.discrete and not self.online else 1)
 
     def _softmax_values(self, every: Tensor, choosing: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """V and log π, from Q at every discrete action. A λ that was not asked for only smooths π."""
@@ -128,8 +136,8 @@ class DualQNetworks(NetworkProblem):
         """α follows the `gain` that Q credits π with over the data, so overrating π raises the penalty."""
         scalars = self.scalars
         if self.objective.alpha is None:
-            sparse = self.discrete and self.trust < TRUST_RANGE[1]
-            wanted = ALPHA_PER_GAIN["online" if self.online else "sparse" if sparse else "offline"] * gain
+            data = "online" if self.online else "sparse" if self.trust < TRUST_RANGE[1] else "dense"
+            wanted = ALPHA_PER_GAIN["discrete" if self.discrete else "continuous"][data] * gain
             scalars.alpha += ALPHA_RATE * (max(wanted, LEAST_ALPHA) - scalars.alpha)
         if self.objective.entropy is None and self.discrete:
             scalars.entropy = scalars.alpha

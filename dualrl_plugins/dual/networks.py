@@ -89,6 +89,10 @@ class NetworkProblem(DualProblem):
         self._latest: tuple[Tensor, Tensor, Tensor] | None = None  # V, Bellman errors and weights
         self._snapshot: dict[str, Any] | None = None
 
+    @property
+    def peak_learning_rate(self) -> float:
+        return 1e-3
+
     @cached_property
     def trust(self) -> float:
         """Above 1 where data can fill a critic's inputs, and less as they gain dimensions.

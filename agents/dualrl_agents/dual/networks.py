@@ -14,7 +14,6 @@ from dualrl_plugins.schedules import Schedule
 if TYPE_CHECKING:
     from dualrl_agents.dual.agents import DualAgent
 
-PEAK_LEARNING_RATE = 1e-3
 MOST_STARTS = 4096
 
 
@@ -70,7 +69,7 @@ class NetworkLearner:
             self._owed = 1
         progress = agent._current_progress_remaining
         # Decay settles the final policy, which is the one that the user gets.
-        decayed = PEAK_LEARNING_RATE * math.sin(progress * math.pi / 2) ** 2
+        decayed = problem.peak_learning_rate * math.sin(progress * math.pi / 2) ** 2
         problem.learning_rate = decayed if self._rate is None else self._rate(progress)
         problem.fit_scales()
         while self._owed >= 1:
