@@ -87,7 +87,7 @@ def _decode(stored: Any) -> Any:
             if name not in registry.available(kind):
                 fix = f"Install {distribution}" if distribution else "Register its plugin"
                 raise registry.PluginLookupError(
-                    f"The model uses the {kind} {name!r}, which no plugin here provides. {fix}, then load again."
+                    f"The model uses the {kind} {name!r}, which no plugin provides. {fix}, then load again."
                 )
             return name if arguments is None else registry.get(kind, name)(**_decode(arguments))
         case {"class": name}:

@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     rewards: Tensor
     next_observations: Any
     discounts: Tensor  # γ, or 0 where the step terminated
-    costs: Tensor | None
+    costs: Any  # (batch, K), or None
 
 
 def scaled(rows: Transitions, policy: NeuralPolicy, gamma: float, value_unit: float) -> Batch:

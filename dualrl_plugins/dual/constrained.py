@@ -55,7 +55,7 @@ class ConstrainedDualV(DualVNetworks):
     def _regress(self, batch: Batch, features: Tensor, successor: Tensor) -> tuple[Tensor, Tensor]:
         if self.scalars.updates % PRICE_INTERVAL == 0:
             self._adapt_prices()
-        costs = batch.costs / self.prices.units  # type: ignore[operator]
+        costs = batch.costs / self.prices.units
         priced = batch._replace(rewards=batch.rewards - costs @ self.prices.log_prices.exp())
         backups, loss = super()._regress(priced, features, successor)
         later = batch.discounts[:, None] * self._policy_costs(self.policy.extract(batch.next_observations))

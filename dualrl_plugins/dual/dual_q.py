@@ -43,7 +43,7 @@ class DualQNetworks(NetworkProblem):
         self.backup = None if unbiased else self._action_critic("backup")
         self.critics["target"] = target = copy.deepcopy(self.action_value.net).requires_grad_(False)
         self.target = replace(self.action_value, net=target)
-        self._following = (list(target.parameters()), list(self.action_value.net.parameters()))
+        self._following = (tuple(target.parameters()), tuple(self.action_value.net.parameters()))
 
     @property
     def peak_learning_rate(self) -> float:

@@ -38,7 +38,9 @@ class OrthogonalGradient(DualSolver):
         check_number("eta", self.eta)
 
     def step(self, problem: DualProblem) -> None:
-        current, successor, auxiliary = (problem.gradients(loss, retain_graph=True) for loss in problem.losses())
+        current, successor, auxiliary = (
+            problem.gradients(loss, retain_graph=True) for loss in problem.losses()
+        )
         overlap = _dot(successor, current) / _dot(current, current).clamp(min=1e-30)
         parts = zip(current, successor, auxiliary, strict=True)
         problem.apply([ahead + self.eta * (back - overlap * ahead) + rest for ahead, back, rest in parts])

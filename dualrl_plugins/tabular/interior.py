@@ -40,7 +40,9 @@ def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, ga
         value, bound = objective.value(x), rhs @ y + objective.bound(x, transposed @ y)
         return Point(x, y, value, abs(bound - value) + (1 + np.abs(y)) @ np.abs(rhs - matrix @ x))
 
-    def direction(push: np.ndarray | float, repair: np.ndarray, error: float) -> tuple[np.ndarray, ...]:
+    def direction(
+        push: np.ndarray | float, repair: np.ndarray, error: float
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
         """Newton's step towards x·z = x·push and M·dx = repair, and 1 over its longest feasible length."""
         dx, dy = equations.solve(advantage + push, repair, flow * max(error * (1 - gamma), 1e-13))
         growth = dx / x
