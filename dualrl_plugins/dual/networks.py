@@ -86,7 +86,7 @@ class NetworkProblem(DualProblem):
             p for p in (*policy.parameters(), *self.modules.parameters()) if p.requires_grad
         )
         self._mass = torch.full((batches.size,), 1 / batches.size, device=policy.device)
-        self._latest: tuple[Tensor, Tensor, Tensor] | None = None  # V, Bellman errors and weights
+        self._latest: tuple[Tensor, ...] | None = None  # V, Bellman errors and weights
         self._snapshot: dict[str, Any] | None = None
 
     @property
@@ -235,7 +235,6 @@ class NetworkProblem(DualProblem):
         if self._snapshot is not None:
             self.policy.load_state_dict(self._snapshot["policy"])
             self.load_state_dict(self._snapshot)
-        self._latest = None
         raise DivergenceError(
             f"Training diverged at update {failed_at:,}: {cause}. The agent is back at update "
             f"{self.scalars.updates:,}, and can be saved. Try a lower learning_rate or a larger alpha."
@@ -266,6 +265,8 @@ class NetworkProblem(DualProblem):
             "scalars": dict(vars(self.scalars)),
             "modules": dict(self.modules.state_dict()),
             "optimiser": self.optimiser.state_dict(),
+            "latest": self._latest or (),
+            "learning_rate": self.learning_rate,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -273,3 +274,5 @@ class NetworkProblem(DualProblem):
         self._take_given_weights()  # `load` can replace them
         self.modules.load_state_dict(state["modules"])
         self.optimiser.load_state_dict(state["optimiser"])
+        self._latest = tuple(part.to(self.policy.device) for part in state["latest"]) or None
+        self.learning_rate = state["learning_rate"]

@@ -192,7 +192,7 @@ class TableProblem(DualProblem):
     def publish(self) -> None:
         """Write the result into the policy. In states without data, it follows the data's overall choices."""
         table, values = self._result()
-        self.policy.table[:] = self.model.frequencies.sum(axis=1) @ table
+        self.policy.table[:] = np.average(table, axis=0, weights=self.model.frequencies.sum(axis=1))
         self.policy.table[self._states] = table
         self.policy.state_values[:] = min(self.model.dead_end_value, values.min())
         self.policy.state_values[self._states] = values

@@ -66,7 +66,7 @@ def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, ga
 
         dx, _, dz, overshoot = direction(0.0, shortfall, 1e-2)
         reach = 1 / max(overshoot, 1)
-        centring = min(max(((x + reach * dx) @ (z + reach * dz) / slackness) ** 3, 1e-3), 1)
+        centring = min(max(float((x + reach * dx) @ (z + reach * dz) / slackness) ** 3, 1e-3), 1)
         # The shortfall shrinks no faster than the slackness. What is left of it trickles into every
         # state, so no occupancy underflows however remote the state is.
         push = (centring * slackness / size - dx * dz) / x

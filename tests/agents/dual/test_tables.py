@@ -200,3 +200,11 @@ def test_a_budget_that_early_data_cannot_meet_does_not_end_an_online_run():
 def test_bad_input_names_its_cause(small, settings, cause):
     with pytest.raises(ValueError, match=cause):
         DualV("TabularPolicy", **{"dataset": small[0]} | settings)
+
+
+def test_imitation_of_episodes_that_end_has_probabilities_in_unseen_states_too():
+    env = gym.make("Taxi-v4")
+    best = solve(TabularMDP.from_env(env)).policy.argmax(axis=1)
+    expert = Dataset.collect(env, lambda state: best[state], n_steps=40)
+    agent = ILQ("TabularPolicy", env, dataset=expert).learn(1)
+    np.testing.assert_allclose(agent.action_probabilities(np.arange(500)).sum(axis=1), 1)
