@@ -52,7 +52,7 @@ def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, ga
     for count in range(MAX_STEPS):
         gradient, curvature = objective.derivatives(x)
         advantage = gradient - transposed @ y
-        shortfall, flow, slackness = rhs - matrix @ x, magnitudes @ x, x @ z
+        shortfall, flow, slackness = rhs - matrix @ x, magnitudes @ x, float(x @ z)
         if slackness <= COMPLEMENTARITY * min(x.sum(), 1):
             point = certify()
             error = point.gap + x @ np.abs(advantage + z)  # the gap is second-order in the values' error
