@@ -16,6 +16,7 @@ from dualrl_plugins.replay import Replay, map_leaves
 from dualrl_plugins.solvers.base import Losses
 
 TEMPERATURE = 0.1
+BLUR = 1.5  # in standard deviations of the observations
 
 
 class ILQNetworks(DualVNetworks):
@@ -40,6 +41,12 @@ class ILQNetworks(DualVNetworks):
         self.others = Batches(others, policy, batches.size, objective.gamma)
         self._cloning = Weighting(objective.divergence, MOST_WEIGHT, signed=not objective.follows_flow)
         self._alpha, self._entropy = objective.alpha or 1.0, objective.entropy or TEMPERATURE
+
+    def _build(self) -> None:
+        super()._build()
+        if self.trust < 1:
+            self.expert_odds = self._action_critic("expert_odds", home=self.modules)
+        self._likeness: Tensor | None = None  # of each row of the latest batch to the expert's
 
     def _reward_sizes(self) -> tuple[float, float, float]:
         return 0.0, 1.0, 1.0
@@ -69,7 +76,9 @@ class ILQNetworks(DualVNetworks):
 
     def _losses(self, batch: Batch, through_successors: bool) -> Losses:
         if len(self.others.replay):
-            return super()._losses(self._mixed(batch), through_successors)
+            mixed, telling_apart = self._shared_reward(self._mixed(batch))
+            current, following, auxiliary = super()._losses(mixed, through_successors)
+            return Losses(current, following, auxiliary + telling_apart)
         features = self.policy.extract(batch.observations)
         successor = self._successor(batch, through_successors)
         values, taken = self._action_values(features, batch.actions, fast=True)
@@ -95,3 +104,25 @@ class ILQNetworks(DualVNetworks):
                 for pair in zip(*parts, strict=True)
             )
         )
+
+    def _shared_reward(self, batch: Batch) -> tuple[Batch, Tensor]:
+        """`batch` with the expert's share in place of 1 and 0, and the loss that fits that share.
+
+        In many dimensions B would learn the demonstrations by heart and pay for nothing else, so the
+        share gets its own network, which sees them through noise.
+        """
+        if self.trust >= 1:
+            return batch, batch.rewards.new_zeros(())
+        features, is_expert = self.policy.extract(batch.observations).detach(), (batch.rewards > 0).float()
+        noise = torch.randn(features.shape, generator=self.generator, device=features.device)
+        odds = self.expert_odds(features + BLUR * (1 - self.trust) * noise, batch.actions, fast=True).view(-1)
+        with torch.no_grad():
+            share = self.expert_odds(features, batch.actions, fast=True).view(-1).sigmoid()
+        self._likeness = torch.maximum(is_expert, share)
+        rewards = batch.rewards + (share - is_expert) / self.scalars.value_unit
+        return batch._replace(rewards=rewards), functional.binary_cross_entropy_with_logits(odds, is_expert)
+
+    def _extraction_loss(self, features: Tensor, actions: Tensor, weights: Tensor, values: Tensor) -> Tensor:
+        if self._likeness is not None:  # at low trust the weights are too even to keep poor data out
+            weights = (1 + weights) * self._likeness
+        return super()._extraction_loss(features, actions, weights, values)
