@@ -52,20 +52,15 @@ class ILQNetworks(DualVNetworks):
         return 0.0, 1.0, 1.0
 
     def _fitting_observations(self) -> Any:
-        replay = (
-            self.others.replay if len(self.others.replay) > len(self.batches.replay) else self.batches.replay
-        )
-        return replay.data.observations
+        return max(self.batches.replay, self.others.replay, key=len).data.observations
 
     @property
     def alpha(self) -> float:
         return super().alpha if len(self.others.replay) else self._alpha
 
     def _action_values(self, features: Tensor, actions: Tensor, fast: bool = False) -> tuple[Tensor, Tensor]:
-        values, log_policy = (
-            self._values(features, fast),
-            self.actor.forward(features, fast=fast).log_prob(actions),
-        )
+        values = self._values(features, fast)
+        log_policy = self.actor.forward(features, fast=fast).log_prob(actions)
         return values, values + self._entropy / self.scalars.value_unit * log_policy
 
     @torch.no_grad()
@@ -84,7 +79,7 @@ class ILQNetworks(DualVNetworks):
         values, taken = self._action_values(features, batch.actions, fast=True)
         backups, regression = successor.detach(), values.new_zeros(())
         if not self._cloning.is_linear:
-            backups = self.backup(features, batch.actions, fast=True).squeeze(1)
+            backups = self._backups(features, batch.actions)
             regression = functional.mse_loss(backups, successor.detach())
         with torch.no_grad():
             errors = backups - taken
