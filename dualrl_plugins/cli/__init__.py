@@ -9,6 +9,7 @@ import typer
 
 from dualrl_plugins.cli import data, experiments, models, plugins
 from dualrl_plugins.cli.output import describe_error, show_warning
+from dualrl_plugins.runs.process import collect_garbage_seldom
 
 app = typer.Typer(
     add_completion=False,
@@ -46,6 +47,8 @@ def _dualrl(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:  # run as a program
+        collect_garbage_seldom()
     with warnings.catch_warnings():
         warnings.showwarning = show_warning
         warnings.filterwarnings("ignore", "rich is experimental")

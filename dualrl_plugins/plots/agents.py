@@ -1,20 +1,22 @@
 """Every figure that suits one agent."""
 
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-from matplotlib.figure import Figure
 
 from dualrl_plugins.models.base import Model
 from dualrl_plugins.plots.posterior import posterior_figure
 from dualrl_plugins.plots.values import value_figure
 from dualrl_plugins.policies import TabularPolicy
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 MOST_POSTERIOR_STATES, MOST_POSTERIOR_ACTIONS = 100, 4  # more would be unreadable
 
 
-def agent_figures(agent: Any, env: gym.Env | None = None) -> dict[str, Figure]:
+def agent_figures(agent: Any, env: gym.Env | None = None) -> dict[str, "Figure"]:
     """By name. Without `env`, the agent's own is used."""
     name, policy, figures = type(agent).__name__, agent.policy, {}
     if env is None:

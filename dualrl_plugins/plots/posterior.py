@@ -1,18 +1,20 @@
 """What model-based agents believe each action is worth."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from dualrl_plugins.models.batch import MDPBatch
 from dualrl_plugins.plots.style import add_legend, draw_band, panels
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 N_DRAWS = 400
 
 
-def posterior_figure(agents: Mapping[str, Mapping[str, Any]], actions: Sequence[str], title: str) -> Figure:
+def posterior_figure(agents: Mapping[str, Mapping[str, Any]], actions: Sequence[str], title: str) -> "Figure":
     """A panel for each of `agents[row][column]`, with each action's median value and 90% of the draws."""
     columns = max(map(len, agents.values()))
     with panels(len(agents), columns, title, sharey="row") as (figure, grid):

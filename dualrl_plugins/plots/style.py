@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import matplotlib
-from matplotlib.figure import Figure
+from typing import TYPE_CHECKING, Any
 
 from dualrl_plugins.files import atomic_write
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999"]
@@ -27,8 +27,13 @@ STYLE: Any = {
 
 
 @contextmanager
-def panels(rows: int, columns: int, title: str | None = None, **sharing: Any) -> Iterator[tuple[Figure, Any]]:
+def panels(
+    rows: int, columns: int, title: str | None = None, **sharing: Any
+) -> Iterator[tuple["Figure", Any]]:
     """A figure and its (rows, columns) axes, to draw on in the shared style."""
+    import matplotlib  # not before there is something to draw, since it is slow to load
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context(STYLE):
         width, height = PANEL_INCHES
         figure = Figure(figsize=(max(columns * width, 6), rows * height + 0.4), layout="constrained")
@@ -45,7 +50,7 @@ def draw_band(axes: Any, x: Any, middle: Any, low: Any, high: Any, index: int, *
     return axes.plot(x, middle, color=colour, linestyle=dashes, **line)[0]
 
 
-def add_legend(figure: Figure, lines: dict[str, Any]) -> None:
+def add_legend(figure: "Figure", lines: dict[str, Any]) -> None:
     """Below the panels, in as many columns as fit."""
     inches = 0.09 * max(map(len, lines), default=0) + 0.7
     columns = max(min(int(figure.get_figwidth() / inches), len(lines)), 1)
@@ -57,6 +62,6 @@ def file_stem(text: str) -> str:
     return re.sub(r"[^\w.=-]+", "-", text)[:200]
 
 
-def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
+def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
     with atomic_write(path) as file:
         figure.savefig(file, format=Path(path).suffix[1:], dpi=120)

@@ -1,16 +1,17 @@
 """Value maps: the optimal value, the learned value, and the exact value of the learned policy."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
-from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
 
 from dualrl_plugins.evaluation import exact_model, policy_table
 from dualrl_plugins.plots.style import COLOURS, panels
 from dualrl_plugins.tabular.solve import solve
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 OPTIMAL, LEARNED, ACHIEVED = "Optimal value", "Learned value", "Value of the learned policy"
 PLANE_BINS = 80
@@ -18,7 +19,7 @@ PLANE_BINS = 80
 Grid = dict[str, np.ndarray]  # the bin edges of two named axes; states are row-major over them
 
 
-def value_figure(agent: Any, env: gym.Env | None, title: str | None = None) -> Figure | None:
+def value_figure(agent: Any, env: gym.Env | None, title: str | None = None) -> "Figure | None":
     """What can be drawn of an agent with `values`. None unless its states are numbered, or span a plane."""
     space, grid = agent.observation_space, None if env is None else _state_grid(env.unwrapped)
     if isinstance(space, spaces.Discrete):
@@ -54,16 +55,16 @@ def _state_grid(env: Any) -> Grid | None:
     return {"row": np.arange(shape[0] + 1) - 0.5, "column": np.arange(shape[1] + 1) - 0.5}
 
 
-def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> Figure:
+def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> "Figure":
     truth = maps.get(OPTIMAL, maps[LEARNED])
-    shared = Normalize(truth.min(), truth.max())
+    shared = {"vmin": truth.min(), "vmax": truth.max()}
     (first, first_edges), (second, second_edges) = grid.items()
     with panels(1, len(maps), title, sharey=True) as (figure, axes_grid):
         for axes, (name, values) in zip(axes_grid.flat, maps.items(), strict=True):
             # Imitation learns values on a scale of its own.
             comparable = name != LEARNED or np.abs(values - truth).mean() <= np.ptp(truth) / 4
             table = values.reshape(len(first_edges) - 1, -1)
-            style = {"norm": shared if comparable else None, "cmap": "viridis", "rasterized": True}
+            style = {"cmap": "viridis", "rasterized": True} | (shared if comparable else {})
             if first == "row":
                 mesh = axes.pcolormesh(second_edges, first_edges, table, **style)
                 axes.set(xlabel=second, ylabel=first, ylim=first_edges[[-1, 0]])
@@ -78,7 +79,7 @@ def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> Figure:
     return figure
 
 
-def _lines(maps: dict[str, np.ndarray], title: str | None) -> Figure:
+def _lines(maps: dict[str, np.ndarray], title: str | None) -> "Figure":
     """For states with no layout. Past a few dozen, their order says more than their numbers."""
     truth = maps.get(OPTIMAL, maps[LEARNED])
     ranked = len(truth) > 50

@@ -77,6 +77,14 @@ class RunConfig:
             check_keys(others, {*known, *FIELDS}, own["agent"])
         return cls(**own, settings=others)
 
+    @classmethod
+    def check_fields(cls, settings: Settings) -> None:
+        """Check a run's own fields. While they are sound, its agent is not imported."""
+        try:
+            cls(**{key: value for key, value in settings.items() if key in FIELDS})
+        except (TypeError, ValueError):
+            cls.of(settings)  # the cause may be a misspelt key, which this names
+
     def flat(self) -> Settings:
         """The inverse of `of`, without the fields that are unset."""
         own = {name: getattr(self, name) for name in FIELDS}

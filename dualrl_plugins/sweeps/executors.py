@@ -1,11 +1,16 @@
-"""Where runs happen. Each function yields a run's folder and its failure, if any, as soon as it ends."""
+"""Where runs happen. Each function yields a run's folder and its failure, if any, as soon as it ends.
+
+It first checks the runs, and starts none if one of them is refused.
+"""
 
 import uuid
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 
 from dualrl_plugins.extras import import_extra
 from dualrl_plugins.runs.settings import Settings
+from dualrl_plugins.sweeps.grid import check_runs, one_of_each_kind
 from dualrl_plugins.sweeps.worker import Failure, Pool, attempt
 
 Outcomes = Generator[tuple[str, Failure], None, None]
@@ -16,16 +21,21 @@ _pools: dict[str, Pool] = {}  # on a Dask worker, one for each sweep that it ser
 def in_this_process(runs: list[Settings], threads: int) -> Outcomes:
     from threadpoolctl import threadpool_limits
 
+    check_runs(runs)
     for settings in runs:
         with threadpool_limits(threads):
-            failure = attempt(settings)
+            failure = attempt("train", settings)
         yield settings["out"], failure
 
 
 def on_this_machine(runs: list[Settings], threads: int, workers: int) -> Outcomes:
     pool, executor = Pool(threads), ThreadPoolExecutor(workers)
     try:
-        futures = {executor.submit(pool.run, settings): settings["out"] for settings in runs}
+        # Checking needs torch. The workers load it anyway, all at once, so this process is spared that.
+        kinds = [one_of_each_kind(runs)] * min(workers, len(runs))
+        if any(executor.map(partial(pool.run, "check"), kinds)):
+            check_runs(runs)  # to raise the error itself
+        futures = {executor.submit(pool.run, "train", settings): settings["out"] for settings in runs}
         for future in as_completed(futures):
             yield futures[future], future.result()
     finally:
@@ -35,6 +45,7 @@ def on_this_machine(runs: list[Settings], threads: int, workers: int) -> Outcome
 
 def on_cluster(runs: list[Settings], threads: int, scheduler: str) -> Outcomes:
     """Each thread of a Dask worker looks after one run at a time. Dask reassigns a lost worker's runs."""
+    check_runs(runs)
     distributed, sweep_id = import_extra("distributed", "cluster"), uuid.uuid4().hex
     with distributed.Client(scheduler, set_as_default=False) as client:
         futures = {
@@ -54,7 +65,7 @@ def on_cluster(runs: list[Settings], threads: int, scheduler: str) -> Outcomes:
 
 
 def _run_on_worker(sweep_id: str, threads: int, settings: Settings) -> Failure:
-    return _pools.setdefault(sweep_id, Pool(threads)).run(settings)
+    return _pools.setdefault(sweep_id, Pool(threads)).run("train", settings)
 
 
 def _close_on_worker(sweep_id: str) -> None:

@@ -11,7 +11,6 @@ from typing import Any
 
 from dualrl_plugins.checks import check_count
 from dualrl_plugins.runs.config import INCIDENTAL, RunConfig
-from dualrl_plugins.runs.envs import make_env
 from dualrl_plugins.runs.labels import label, split_task
 from dualrl_plugins.runs.settings import Settings, check_keys, flatten, merge, nest
 from dualrl_plugins.runs.sources import fingerprints, with_absolute_paths
@@ -48,12 +47,9 @@ def expand(config: Settings, out: Path) -> list[Job]:
         chosen = merge({}, *values)
         point = merge(shared, task, method, chosen)
         points.append(with_absolute_paths({key: value for key, value in point.items() if key != "name"}))
-        RunConfig.of(points[-1])
+        RunConfig.check_fields(points[-1])
         tasks.append(_described(task, "env", split_task(shared)[0], split_task(chosen)[0]))
         methods.append(_described(method, "agent", split_task(shared)[1], split_task(chosen)[1]))
-    for env, arguments in {(point.get("env"), json.dumps(point.get("env_args", {}))) for point in points}:
-        if env is not None:
-            make_env(env, json.loads(arguments)).close()
 
     groups: dict[tuple[str, str], Settings] = {}
     for point, names in zip(
@@ -71,6 +67,21 @@ def expand(config: Settings, out: Path) -> list[Job]:
             Job(*names, group | point | {"seed": seed, "out": str(folder / f"seed-{seed}")}) for seed in seeds
         ]
     return jobs
+
+
+def check_runs(runs: list[Settings]) -> None:
+    """Refuse unknown agents, settings and envs, which `expand` lets through because this loads torch."""
+    from dualrl_plugins.runs.envs import make_env
+
+    configs = [RunConfig.of(settings) for settings in one_of_each_kind(runs)]
+    for env, arguments in {(config.env, json.dumps(config.env_args)) for config in configs}:
+        if env is not None:
+            make_env(env, json.loads(arguments)).close()
+
+
+def one_of_each_kind(runs: list[Settings]) -> list[Settings]:
+    """Runs that differ only in their seed share a parent folder."""
+    return list({Path(settings["out"]).parent: settings for settings in runs}.values())
 
 
 def _listed(name: str, values: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Runs a sweep and reports on it."""
 
+import importlib
 import os
 import warnings
 from collections.abc import Sequence
@@ -60,18 +61,20 @@ def sweep(
         (run for folder, run in runs.items() if not RunFolder(folder).result.exists()),
         key=lambda run: run["seed"],
     )
-    out.mkdir(parents=True, exist_ok=True)
     if scheduler is not None:
         outcomes = executors.on_cluster(pending, threads, scheduler)
     elif workers:
         outcomes = executors.on_this_machine(pending, threads, workers)
     else:
         outcomes = executors.in_this_process(pending, threads)
+    done, failures = len(runs) - len(pending), {}
     with closing(outcomes):
-        done = len(runs) - len(pending)
-        failures = dict(
-            iter(tqdm(outcomes, total=len(runs), initial=done, unit="run", disable=not progress_bar))
-        )
+        for folder, failure in tqdm(
+            outcomes, total=len(runs), initial=done, unit="run", disable=not progress_bar
+        ):
+            failures[folder] = failure
+            if report:
+                importlib.import_module("matplotlib.figure")  # while the other runs go on
 
     results = Results([_outcome(job, failures.get(job.settings["out"])) for job in jobs], metrics)
     if report:

@@ -1,9 +1,11 @@
 """Runs in processes of their own, so that a crash costs one run and threads are never shared.
 
-A worker reads one run's settings from each line of its input, and answers with a line of its own.
+A worker reads one task from each line of its input, and answers with a line of its own.
 When the input closes, however that happens, it saves the run in hand and exits.
 """
 
+import gc
+import importlib
 import json
 import os
 import queue
@@ -15,18 +17,24 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
+from dualrl_plugins.runs.process import collect_garbage_seldom
+
 THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR")]
 ATTEMPTS = 2  # a run whose worker was lost goes on from its checkpoint in a new one
 
 Failure = dict[str, str] | None
 
 
-def attempt(settings: dict[str, Any]) -> Failure:
-    """Train in this process, and describe what went wrong if anything did."""
+def attempt(task: str, subject: Any) -> Failure:
+    """In this process, "train" one run or "check" a list of them. Describes what went wrong, if anything."""
     from dualrl_plugins.runs.training import train
+    from dualrl_plugins.sweeps.grid import check_runs
 
     try:
-        train(settings, resume=True, wait=True)
+        if task == "check":
+            check_runs(subject)
+        else:
+            train(subject, resume=True, wait=True)
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
     return None
@@ -41,14 +49,14 @@ class Pool:
         self._all: list[Any] = []
         self._lock, self._closed = threading.Lock(), False
 
-    def run(self, settings: dict[str, Any]) -> Failure:
+    def run(self, task: str, subject: Any) -> Failure:
         for _ in range(ATTEMPTS):
             with self._lock:
                 if self._closed:
                     return {"error": "The sweep was stopped."}
                 worker = self._idle.pop() if self._idle else self._start()
             with suppress(OSError, ValueError):  # it died, or its input was closed
-                print(json.dumps(settings), file=worker.stdin, flush=True)
+                print(json.dumps([task, subject]), file=worker.stdin, flush=True)
                 answer = json.loads(worker.stdout.readline())
                 self._idle.append(worker)
                 return answer
@@ -79,6 +87,7 @@ class Pool:
 
 
 def serve() -> None:
+    collect_garbage_seldom()
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a run prints must not pass for an answer
     orders = os.fdopen(os.dup(sys.stdin.fileno()))
@@ -95,11 +104,14 @@ def serve() -> None:
             signal.raise_signal(signal.SIGTERM)
 
     threading.Thread(target=listen, daemon=True).start()
+    importlib.import_module("dualrl_plugins.runs.training")
+    gc.freeze()  # so that collecting after each task need not search torch
     with suppress(KeyboardInterrupt, BrokenPipeError):
         while line := requests.get():
-            failure = attempt(json.loads(line))
+            failure = attempt(*json.loads(line))
             busy.clear()
             print(json.dumps(failure), file=answers, flush=True)
+            gc.collect()  # the last agent may hold a great deal of memory
 
 
 if __name__ == "__main__":

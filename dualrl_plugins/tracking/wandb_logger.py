@@ -1,12 +1,11 @@
 """Tracking with Weights & Biases."""
 
-import io
+import tempfile
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import wandb
-from PIL import Image
 
 from dualrl_plugins.tracking.base import Logger, TrackingWarning
 
@@ -58,8 +57,13 @@ class WandbLogger(Logger):
         self.run.log(metrics | {STEP: step})
 
     def log_figure(self, name: str, figure: "Figure", step: int) -> None:
-        figure.savefig(png := io.BytesIO(), format="png")
-        self.run.log({f"figures/{name}": wandb.Image(Image.open(png)), STEP: step})
+        key = f"figures/{name}"
+        with tempfile.TemporaryDirectory() as folder:
+            figure.savefig(png := Path(folder, "figure.png"))
+            # `log` would do the same with the image itself, but only after importing pandas to look at it.
+            image = wandb.Image(png)
+            image.bind_to_run(self.run, key, step)
+            self.run.log({key: image.to_json(self.run), STEP: step})
 
     def log_model(self, path: Path) -> None:
         artifact = wandb.Artifact(f"model-{self.run.id}", type="model")

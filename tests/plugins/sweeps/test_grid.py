@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from dualrl_plugins.runs.settings import read_settings
-from dualrl_plugins.sweeps.grid import expand
+from dualrl_plugins.sweeps.grid import check_runs, expand
 from dualrl_plugins.sweeps.statistics import estimate, interquartile_mean
 
 BASE = {"agent": "cdpo", "env": "dualrl/NChain-v0"}
@@ -58,6 +58,7 @@ def test_a_folder_follows_the_settings_and_the_data_alone(tmp_path):
     ("change", "message"),
     [
         ({"grid": {"etaa": [1]}}, "Did you mean 'eta'"),
+        ({"env": None, "envv": "Taxi-v4"}, "Did you mean 'env'"),
         ({"grid": {"eta": 1}}, "grid.eta must be a list"),
         ({"grid": {"env": ["Taxi-v4", "Nope-v0"]}}, "Nope"),
         ({"method": [{"eta": 1}]}, "Did you mean 'methods'"),
@@ -70,7 +71,7 @@ def test_a_folder_follows_the_settings_and_the_data_alone(tmp_path):
 )
 def test_a_bad_sweep_is_refused_before_it_starts(change, message):
     with pytest.raises(ValueError, match=message):
-        jobs(BASE | change)
+        check_runs([job.settings for job in jobs(BASE | change)])
 
 
 @given(st.lists(st.floats(-1e3, 1e3), min_size=1, max_size=30))

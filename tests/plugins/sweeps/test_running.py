@@ -74,6 +74,18 @@ def test_a_run_that_raises_or_keeps_killing_its_worker_costs_no_other(odd, tmp_p
     ]
 
 
+def test_a_misspelt_setting_stops_a_sweep_before_any_run(tmp_path):
+    with pytest.raises(ValueError, match="Did you mean 'gamma'"):
+        sweep(LAKE | {"methods": [{}, {"gama": 0.5}]}, tmp_path / "runs", workers=2)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_only_the_workers_load_torch(tmp_path):
+    code = f"import sys, dualrl_plugins; dualrl_plugins.sweep({LAKE}, 'runs'); print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "False\n"
+    assert (tmp_path / "runs/eval-mean_reward.png").exists()
+
+
 def test_a_killed_sweep_leaves_its_runs_saved(tmp_path):
     (config := tmp_path / "sweep.toml").write_text(to_toml(LAKE | {"timesteps": 10**9, "out": str(tmp_path)}))
     with subprocess.Popen([sys.executable, "-m", "dualrl_plugins.cli", "sweep", config]) as process:
