@@ -10,6 +10,7 @@ import math
 import resource
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import gymnasium
@@ -57,6 +58,24 @@ def slippery_grid(n_states: int) -> TabularMDP:
 
 
 SHAPES = {"Mountain car": mountain_car, "Chain": chain, "Random": random_sparse, "Grid": slippery_grid}
+
+
+def shuffled_grid(n_states: int) -> TabularMDP:
+    """The states' numbers say nothing about where they lie."""
+    mdp = slippery_grid(n_states)
+    order = np.random.default_rng(0).permutation(mdp.n_states)
+    transitions = mdp.transitions[np.add.outer(4 * order, range(4)).ravel()][:, order]
+    return TabularMDP(transitions, mdp.rewards[order], mdp.initial[order], mdp.terminations[order])
+
+
+CASES = [(name, build, 0.99) for name, build in SHAPES.items()] + [
+    ("Random, 2 successors", partial(random_sparse, successors=2), 0.99),
+    ("Random, 50 successors", partial(random_sparse, successors=50), 0.99),
+    ("Random, 10 actions, 20 successors", partial(random_sparse, n_actions=10, successors=20), 0.99),
+    ("Random", random_sparse, 0.999),
+    ("Grid", slippery_grid, 0.999),
+    ("Grid, shuffled", shuffled_grid, 0.999),
+]
 
 
 def timed(function: Callable[[], T]) -> tuple[float, T]:
@@ -107,7 +126,8 @@ def compare(name: str, mdp: TabularMDP, gamma: float) -> None:
     )
     runs = [(ours, solution.values), by_quantecon(mdp, gamma), by_mdpsolver(mdp, gamma)]
     cells = [f"{1e3 * took:.1f} ({np.abs(values[: len(exact)] - exact).max():.0e})" for took, values in runs]
-    print(f"| {name} | {mdp.n_states:,} | {' | '.join(cells)} | {min(runs[1][0], runs[2][0]) / ours:.1f}x |")
+    lead = min(runs[1][0], runs[2][0]) / ours
+    print(f"| {name} | {gamma} | {mdp.n_states:,} | {' | '.join(cells)} | {lead:.1f}x |", flush=True)
 
 
 def time_a_million(gamma: float) -> None:
@@ -127,18 +147,19 @@ def peak_gib() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--states", type=int, nargs="+", default=[10_000, 40_000])
-    parser.add_argument("--gamma", type=float, default=0.99)
+    parser.add_argument("--gamma", type=float, help="in place of each case's own")
     parser.add_argument("--million", action="store_true", help="time ours alone on a million states instead")
     arguments = parser.parse_args()
-    for warm_up in (solve, by_quantecon):  # both compile on first use
-        warm_up(mountain_car(2500), arguments.gamma)
+    for warm_up in [solve] if arguments.million else [solve, by_quantecon]:  # both compile on first use
+        for build in (mountain_car, random_sparse):
+            warm_up(build(2500), 0.99)
     if arguments.million:
-        return time_a_million(arguments.gamma)
-    print("| MDP | States | Ours, ms (error) | QuantEcon | mdpsolver | Faster peer / ours |")
-    print("|---|---|---|---|---|---|")
+        return time_a_million(arguments.gamma or 0.99)
+    print("| MDP | γ | States | Ours, ms (error) | QuantEcon | mdpsolver | Faster peer / ours |")
+    print("|---|---|---|---|---|---|---|")
     for n_states in arguments.states:
-        for name, build in SHAPES.items():
-            compare(name, build(n_states), arguments.gamma)
+        for name, build, gamma in CASES:
+            compare(name, build(n_states), arguments.gamma or gamma)
 
 
 if __name__ == "__main__":

@@ -3,10 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+from numba import njit
 from scipy import sparse
 from scipy.sparse import linalg
 
-from dualrl_plugins.tabular.sweeps import Compressed, compressed, kernel
+from dualrl_plugins.tabular.sweeps import Compressed, compressed
+
+kernel = njit(cache=True, fastmath={"contract", "reassoc"}, error_model="numpy")
 
 PANEL_WIDTH = 64
 BLAS_WORK = 512  # multiplications from which a matrix product repays the call

@@ -10,7 +10,6 @@ from dualrl_plugins import registry
 from dualrl_plugins.checks import check_gamma, check_number
 from dualrl_plugins.tabular.iteration import optimise
 from dualrl_plugins.tabular.mdp import TabularMDP
-from dualrl_plugins.tabular.program import Program
 from dualrl_plugins.tabular.solution import Solution
 from dualrl_plugins.tabular.support import usable_pairs
 from dualrl_plugins.tabular.validation import check_table
@@ -57,6 +56,8 @@ def solve(
         usable = usable_pairs(mdp, weights > 0, gamma)
 
     if alpha > 0 or entropy > 0 or len(costs):
+        from dualrl_plugins.tabular.program import Program  # loads Numba
+
         return Program(mdp, gamma, usable, costs, budget).solve(generator, alpha, weights, entropy)
     rewards = mdp.rewards if reference is None else np.where(usable, mdp.rewards, -np.inf)
     values, policy, error = optimise(mdp.transitions, rewards, gamma, ends=mdp.terminations.any())

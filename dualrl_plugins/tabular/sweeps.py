@@ -5,7 +5,9 @@ from numba import njit
 from scipy import sparse
 
 Compressed = tuple[np.ndarray, np.ndarray, np.ndarray]  # a sparse matrix's indptr, indices and data
-kernel = njit(cache=True, fastmath={"contract", "reassoc"}, error_model="numpy")
+Rows = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # each row's start and end, indices and data
+# Free to reorder sums, the compiler would gather entries into vectors, which is slower than reading them.
+kernel = njit(cache=True, fastmath={"contract"}, error_model="numpy")
 
 
 def compressed(matrix: sparse.sparray) -> Compressed:
@@ -53,6 +55,73 @@ def improve(
 
 
 @kernel
+def challenge(
+    transitions: Compressed,
+    rewards: np.ndarray,
+    gamma: float,
+    ceilings: np.ndarray,
+    rise: float,
+    values: np.ndarray,
+    out: np.ndarray,
+    pairs: np.ndarray,
+) -> None:
+    """`improve`, given that `out` holds the backups of `pairs` and that none is above its ceiling + `rise`.
+
+    A row that cannot win is not read (action elimination).
+    """
+    indptr, indices, data = transitions
+    rivals, count, n_actions = np.empty(len(rewards) + 1, np.uint32), 0, np.uint32(len(rewards) // len(out))
+    for state in range(len(out)):  # listed first and without a branch, which would be mispredicted
+        bar = ceilings[pairs[state]] = out[state] - rise
+        for pair in range(state * n_actions, (state + 1) * n_actions):
+            rivals[np.uint64(count)] = pair
+            count += ceilings[np.uint64(pair)] > bar
+    for pair in rivals[:count]:
+        state, future = np.uint32(pair // n_actions), 0.0
+        for i in range(indptr[pair], indptr[pair + np.uint32(1)]):
+            future += data[i] * values[indices[i]]
+        backup = rewards[pair] + gamma * future
+        pairs[state] += (backup > out[state]) * (np.int64(pair) - np.int64(pairs[state]))
+        ceilings[pair], out[state] = backup - rise, max(out[state], backup)
+
+
+@kernel
+def spread(
+    transitions: Compressed,
+    rewards: np.ndarray,
+    gamma: float,
+    order: np.ndarray,
+    floor: float,
+    values: np.ndarray,
+) -> None:
+    """A first guess. A step to a state that is still at the `floor` counts as staying put, not as a loss."""
+    indptr, indices, data = transitions
+    n_actions = rewards.shape[1]
+    for state in order:
+        best = values[state]
+        for action in range(n_actions):
+            pair, future, leave = state * n_actions + action, 0.0, 1.0
+            for i in range(indptr[np.uint64(pair)], indptr[np.uint64(pair + 1)]):
+                if values[indices[i]] > floor:
+                    future += data[i] * values[indices[i]]
+                else:
+                    leave -= gamma * data[i]
+            best = max(best, (rewards[state, action] + gamma * future) / leave)
+        values[state] = best
+
+
+@kernel
+def lay_out(indptr: np.ndarray, n_actions: int, order: np.ndarray, starts: np.ndarray) -> None:
+    """Give each state in `order` room for the longest of its rows."""
+    start = 0
+    for row in range(len(order)):
+        starts[row], longest = start, 0
+        for pair in range(order[row] * n_actions, (order[row] + 1) * n_actions):
+            longest = max(longest, indptr[np.uint64(pair + 1)] - indptr[np.uint64(pair)])
+        start += np.int64(longest)
+
+
+@kernel
 def select(
     transitions: Compressed,
     rewards: np.ndarray,
@@ -60,40 +129,44 @@ def select(
     order: np.ndarray,
     pairs: np.ndarray,
     fold_loops: bool,
-    chain: Compressed,
+    held: np.ndarray,
+    chain: Rows,
     payoff: np.ndarray,
 ) -> None:
-    """Pack the chosen rows of γP and r into `chain` and `payoff`, in `order`.
+    """Copy the chosen rows of γP and r into `chain` and `payoff`, in `order`, unless they are `held` already.
 
     With `fold_loops`, a state's chance of staying put is solved for instead of iterated.
     """
     indptr, indices, data = transitions
-    end = np.uint64(0)
+    starts, ends, successors, weights = chain
     for row in range(len(order)):
-        state, start, leave = order[row], end, 1.0
-        for i in range(indptr[pairs[state]], indptr[pairs[state] + np.uint32(1)]):
+        state = order[row]
+        pair, end, leave = pairs[state], np.uint64(starts[row]), 1.0
+        if held[row] == pair:
+            continue
+        for i in range(indptr[pair], indptr[pair + np.uint32(1)]):
             if fold_loops and indices[i] == state:
                 leave -= gamma * data[i]
             else:
-                chain[1][end], chain[2][end] = indices[i], gamma * data[i]
+                successors[end], weights[end] = indices[i], gamma * data[i]
                 end += np.uint64(1)
-        chain[0][row + 1], payoff[row] = end, rewards[pairs[state]]
+        held[row], ends[row], payoff[row] = pair, end, rewards[pair]
         if leave < 1:
             payoff[row] /= leave
-            for i in range(start, end):
-                chain[2][i] /= leave
+            for i in range(starts[row], ends[row]):
+                weights[i] /= leave
 
 
 @kernel
 def follow(
-    chain: Compressed, payoff: np.ndarray, order: np.ndarray, values: np.ndarray, out: np.ndarray
+    chain: Rows, payoff: np.ndarray, order: np.ndarray, values: np.ndarray, out: np.ndarray
 ) -> tuple[float, float]:
     """out = payoff + chain·values, for rows packed in `order`. Returns the least and greatest change."""
-    indptr, indices, data = chain
+    starts, ends, indices, data = chain
     low, high = np.inf, -np.inf
     for row in range(len(order)):
         backup = payoff[row]
-        for i in range(indptr[row], indptr[row + 1]):
+        for i in range(starts[row], ends[row]):
             backup += data[i] * values[indices[i]]
         change = backup - values[order[row]]
         low, high = min(low, change), max(high, change)

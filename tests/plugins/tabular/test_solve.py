@@ -22,10 +22,11 @@ def test_the_plain_program_matches_cvxpy(random_mdp, by_cvxpy, seed, gamma, endi
 
 
 @pytest.mark.parametrize("gamma", [0, 0.9, 0.999])
-@pytest.mark.parametrize("shape", ["mixing", "ending", "deterministic", "corridor", "diffusing"])
+@pytest.mark.parametrize("shape", ["mixing", "dense", "ending", "deterministic", "corridor", "diffusing"])
 def test_large_mdps_are_solved_to_the_stated_error(random_mdp, corridor, shape, gamma):
     mdp = {
         "mixing": lambda: random_mdp(n_states=3000),
+        "dense": lambda: random_mdp(n_states=1500, n_actions=8, successors=20),
         "ending": lambda: random_mdp(n_states=3000, ending=0.01),
         "deterministic": lambda: random_mdp(n_states=3000, successors=1),
         "corridor": lambda: corridor(3000),
