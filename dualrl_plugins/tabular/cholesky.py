@@ -5,14 +5,15 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 from scipy import sparse
-from scipy.sparse import linalg
 
+from dualrl_plugins.tabular.ordering import hubs_last, minimum_degree, nested_dissection
 from dualrl_plugins.tabular.sweeps import Compressed, compressed
 
 kernel = njit(cache=True, fastmath={"contract", "reassoc"}, error_model="numpy")
 
 PANEL_WIDTH = 64
 BLAS_WORK = 512  # multiplications from which a matrix product repays the call
+DISSECTION_WORK = 3000  # operations of a factorisation, for each entry, from which a better order pays
 LOST_PIVOT = 1e-15  # a pivot that is this share of its diagonal entry is rounding error
 
 
@@ -31,10 +32,8 @@ class Cholesky:
 
     def __init__(self, matrix: sparse.csr_array) -> None:
         links = abs(matrix)
-        pattern = links @ links.T
-        self._order = _minimum_degree(pattern)
+        self._order, self._panels = _plan(links @ links.T)
         self._rank = np.argsort(self._order)
-        self._panels = _lay_out(pattern[self._order][:, self._order])
         self._factor = np.empty(self._panels.offsets[-1])
         ordered = matrix[self._order]
         self._by_row, self._by_column = compressed(ordered), compressed(ordered.tocsc())
@@ -50,20 +49,17 @@ class Cholesky:
         return x[self._rank]
 
 
-def _minimum_degree(pattern: sparse.csr_array) -> np.ndarray:
-    """An elimination order with little fill. Hubs would slow the search, and belong last anyway."""
-    is_hub = np.diff(pattern.indptr) > 10 * np.sqrt(pattern.shape[0])
-    rest = np.flatnonzero(~is_hub)
-    graph = pattern[rest][:, rest].tocsc()
-    graph.data[:] = 1e-9
-    # SciPy offers the ordering only as part of a factorisation, so ask for one that drops everything.
-    rank = linalg.spilu(
-        graph + sparse.eye_array(len(rest), format="csc"),
-        drop_tol=1,
-        permc_spec="MMD_AT_PLUS_A",
-        options={"SymmetricMode": True, "Relax": 1, "PanelSize": 1},
-    ).perm_c
-    return np.append(rest[np.argsort(rank)], np.flatnonzero(is_hub))
+def _plan(pattern: sparse.csr_array) -> tuple[np.ndarray, Panels]:
+    """An elimination order and its layout. Dissecting takes long, so only a costly factor gets it."""
+    plans = []
+    for method in (minimum_degree, nested_dissection):
+        order = hubs_last(pattern, method)
+        panels = _lay_out(pattern[order][:, order])
+        work = np.diff(panels.offsets) @ np.diff(panels.starts).astype(float)
+        plans.append((work, order, panels))
+        if work < DISSECTION_WORK * pattern.nnz:
+            break
+    return min(plans, key=lambda plan: plan[0])[1:]
 
 
 def _lay_out(pattern: sparse.csr_array) -> Panels:

@@ -4,9 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy import sparse
+from scipy.sparse.linalg import splu
 
 from dualrl_plugins import solve
-from dualrl_plugins.tabular import normal
+from dualrl_plugins.tabular import normal, ordering
 from dualrl_plugins.tabular.cholesky import Cholesky
 
 
@@ -21,6 +22,29 @@ def test_the_factor_solves_what_a_dense_solver_does(seed, size, density):
         product = matrix * weights @ matrix.T
         cholesky.factorise(weights, product.diagonal())
         assert_allclose(cholesky.solve(rhs), np.linalg.solve(product, rhs), atol=1e-10)
+
+
+def lattice(*sides):
+    """Each node is linked to itself and its eight neighbours."""
+    lines = [sparse.diags_array([1.0] * 3, offsets=[-1, 0, 1], shape=(side, side)) for side in sides]
+    return sparse.csr_array(sparse.kron(*lines))
+
+
+def test_a_separator_is_the_narrowest_place_between_the_ends():
+    row, column = np.divmod(np.arange(300), 10)
+    kept = np.flatnonzero((row != 12) | (column < 3))  # a wall with a door
+    graph = lattice(30, 10)[kept][:, kept]
+    near, between, far = ordering.separate(graph, np.arange(len(kept)))
+    assert kept[between].tolist() == [120, 121, 122] and not graph[near][:, far].nnz
+
+
+def test_dissection_orders_every_node_and_fills_in_less_than_a_band():
+    graph = sparse.block_diag([lattice(60, 60), lattice(20, 20), sparse.eye_array(1500)], format="csr")
+    order = ordering.nested_dissection(graph)
+    assert sorted(order) == list(range(graph.shape[0]))
+    system = (graph + 9 * sparse.eye_array(len(order))).tocsc()
+    banded, dissected = (splu(part, "NATURAL").L.nnz for part in (system, system[order][:, order]))
+    assert dissected < 0.7 * banded
 
 
 def test_conjugate_gradients_give_way_to_the_factor(random_mdp, monkeypatch):
