@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
 import numpy as np
 
-from dualrl_plugins.models import kernels
 from dualrl_plugins.tabular.mdp import TabularMDP
 
 TIE = 1e-8  # action values this close, relative to the largest, count as equal
 MOST_IMPROVEMENTS = 10_000
+
+
+def _kernels() -> ModuleType:
+    from dualrl_plugins.models import kernels  # loads Numba, which agents with networks can do without
+
+    return kernels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +69,9 @@ class MDPBatch:
         """The (M, S, A) backups r + γ E[V(s')] of (M, S) values."""
         ahead = gamma * values
         backups = self.rewards + (ahead @ self.landing)[:, None, None] * self.jumps
-        kernels.add_expected(self.pairs, self.successors, self.chances, ahead, backups.reshape(len(self), -1))
+        _kernels().add_expected(
+            self.pairs, self.successors, self.chances, ahead, backups.reshape(len(self), -1)
+        )
         return backups
 
     def evaluate(self, policy: np.ndarray, gamma: float, guess: np.ndarray | None = None) -> np.ndarray:
@@ -71,7 +79,7 @@ class MDPBatch:
         payoffs = np.einsum("msa,sa->ms", self.rewards, policy)
         values = (payoffs if guess is None else guess).copy()
         states, successors, weights, jumps = self._chains(policy, gamma)
-        kernels.discounted_sums(states, successors, weights, jumps, self.landing, payoffs, values)
+        _kernels().discounted_sums(states, successors, weights, jumps, self.landing, payoffs, values)
         return values
 
     def visits(self, policy: np.ndarray, gamma: float, start: np.ndarray) -> np.ndarray:
@@ -79,7 +87,7 @@ class MDPBatch:
         starts = start[None].repeat(len(self), axis=0)
         visits = starts.copy()
         states, successors, weights, jumps = self._chains(policy, gamma)
-        kernels.discounted_sums(successors, states, weights, self.landing, jumps, starts, visits)
+        _kernels().discounted_sums(successors, states, weights, self.landing, jumps, starts, visits)
         return np.maximum(visits, 0)
 
     def optimise(self, policy: np.ndarray, gamma: float) -> tuple[np.ndarray, np.ndarray]:

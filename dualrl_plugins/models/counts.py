@@ -49,7 +49,8 @@ class Counts:
         self.squares += np.bincount(pairs, surprises * (rewards - self.means[pairs]), n_pairs)
 
         keys = pairs * (n_states + 1) + np.where(ended, n_states, next_states)
-        merged = np.union1d(self.keys, keys)
+        merged = np.sort(np.append(self.keys, keys))
+        merged = merged[np.append(True, merged[1:] > merged[:-1])]  # `np.union1d` hashes, which is slower
         tallies = np.bincount(merged.searchsorted(keys), minlength=len(merged)).astype(float)
         tallies[merged.searchsorted(self.keys)] += self.tallies
         self.keys, self.tallies = merged, tallies

@@ -1,6 +1,7 @@
 """Compiled loops behind `MDPBatch`, which solves thousands of small sparse systems a second.
 
 The loops are spelt out because Numba compiles them several times faster than array expressions.
+Unsigned indices spare them a check for negative ones.
 """
 
 import numpy as np
@@ -19,7 +20,8 @@ def add_expected(
     """out[m, pair] += Σ chance · values[m, successor], over the pair's entries."""
     for model in range(len(out)):
         for entry in range(len(pairs)):
-            out[model, pairs[entry]] += chances[model, entry] * values[model, successors[model, entry]]
+            ahead = values[model, np.uint64(successors[model, entry])]
+            out[model, np.uint64(pairs[entry])] += chances[model, entry] * ahead
 
 
 @compiled
@@ -38,7 +40,7 @@ def discounted_sums(
     """
     size, n_entries = len(left), weights.shape[1]
     last, before = np.empty(size, np.int64), np.empty(n_entries, np.int64)
-    ends, targets = np.empty(size, np.int64), np.empty(n_entries, np.int64)
+    bounds, targets = np.zeros(size + 1, np.uint32), np.empty(n_entries, np.uint32)
     kept, gains, work = np.empty(n_entries), np.empty(size), np.empty((6, size))
     for model in range(len(guesses)):
         for row in range(size):
@@ -55,8 +57,9 @@ def discounted_sums(
                     targets[count], kept[count] = columns[model, entry], weights[model, entry]
                     count += 1
                 entry = before[entry]
-            ends[row], gains[row] = count, 1 / (1 - staying)
-        _solve((ends, targets, kept, gains, left, right), payoffs[model], guesses[model], work)
+            bounds[row + 1], gains[row] = count, 1 / (1 - staying)
+        system = bounds[:-1], bounds[1:], targets, kept, gains, left, right
+        _solve(system, payoffs[model], guesses[model], work)
 
 
 @compiled
@@ -70,15 +73,15 @@ def _dot(first: np.ndarray, second: np.ndarray) -> float:
 @compiled
 def _residual(system: tuple, payoff: np.ndarray, share: float, x: np.ndarray, out: np.ndarray) -> None:
     """out = how far a Gauss-Seidel sweep up and one down move x, with `share` times the payoff."""
-    ends, targets, weights, gains, left, right = system
+    starts, ends, targets, weights, gains, left, right = system
     size, mixed = len(x), _dot(right, x)
     for row in range(size):
         out[row] = x[row]
     for turn in range(2 * size):
-        row = turn if turn < size else 2 * size - 1 - turn
+        row = np.uint32(turn if turn < size else 2 * size - 1 - turn)  # type: ignore[assignment]
         total = share * payoff[row] + left[row] * mixed
-        for entry in range(ends[row - 1] if row else 0, ends[row]):
-            total += weights[entry] * out[np.uint64(targets[np.uint64(entry)])]
+        for entry in range(starts[row], ends[row]):
+            total += weights[entry] * out[targets[entry]]
         out[row] = total * gains[row]
     for row in range(size):
         out[row] -= x[row]

@@ -9,6 +9,7 @@ from dualrl_plugins.models.batch import TIE, MDPBatch
 from dualrl_plugins.solvers.planner import Planner
 
 SMALL_GAIN = 0.05  # of the improvement so far: a step that promises less is not tried
+MOST_STEPS, PAIR_STEPS = 8, 4000  # in one update, and times the number of state-action pairs
 STEP_SIZES = (1.0, 0.5, 0.125)
 DATA_PER_PERIOD = 50  # a period may add a fiftieth to the data
 
@@ -39,13 +40,14 @@ def best_within_tv(gradient: np.ndarray, anchor: np.ndarray, weights: np.ndarray
 class PolicyIteration(Planner):
     """Policy iteration for q, then up to `n_steps` Frank-Wolfe steps for π.
 
-    Each step stays inside the total-variation bound, and is taken only if it raises the mean value.
+    Each step stays inside the total-variation bound, and is taken only if it raises the mean value. By
+    default there are up to 8, but online a large table takes fewer: its few samples are mostly noise.
     """
 
     tabular = True
 
-    def __init__(self, n_steps: int = 8) -> None:
-        self.n_steps = check_count("n_steps", n_steps)
+    def __init__(self, n_steps: int | None = None) -> None:
+        self.n_steps = None if n_steps is None else check_count("n_steps", n_steps)
 
     def setup(self) -> None:
         self._metrics: dict[str, float] = {}
@@ -68,7 +70,7 @@ class PolicyIteration(Planner):
         visits = reference.visits(q, gamma, start)[0]
         visitation = visits / visits.sum()
         values = q_values = samples.evaluate(policy, gamma)
-        for _ in range(self.n_steps):
+        for _ in range(self.n_steps or self._usual_steps()):
             gradient = np.einsum(
                 "ms,msa->sa", samples.visits(policy, gamma, start), samples.action_values(values, gamma)
             )
@@ -88,6 +90,10 @@ class PolicyIteration(Planner):
             "train/tv": float(visitation @ np.abs(policy - q).sum(axis=1) / 2),
             "train/predicted_improvement": float((values - q_values).mean(axis=0) @ start),
         }
+
+    def _usual_steps(self) -> int:
+        affordable = PAIR_STEPS // self.context.policy.table.size if self.context.online else MOST_STEPS
+        return min(max(affordable, 1), MOST_STEPS)
 
     def start(self, initial: np.ndarray) -> np.ndarray:
         """Where values and ν_q count from: the policy serves the episodes under way and those to come."""
