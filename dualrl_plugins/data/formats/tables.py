@@ -4,6 +4,7 @@ import csv
 import itertools
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -41,33 +42,48 @@ def read_csv(path: Path, chosen: ColumnMap | None) -> Fields:
         )
         return "error"
 
+    rows = pa.csv.ReadOptions(
+        use_threads=False,  # threads lose the line numbers
+        block_size=LONGEST_LINE,
+        skip_rows=header_line + 1,
+        column_names=[str(place) for place in range(len(header))],
+    )
+    layout = pa.csv.ParseOptions(
+        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_odd_row
+    )
+
+    def batches(as_text: list[str]) -> Any:
+        types = dict.fromkeys(as_text, pa.large_string())
+        cells = pa.csv.ConvertOptions(
+            check_utf8=False, include_columns=used, column_types=types, null_values=[]
+        )
+        return pa.csv.open_csv(path, rows, layout, cells)
+
+    labels, mark = (
+        [str(place) for place in names_in(sources.get("episodes", []))],
+        "," if delimiter == ";" else ".",
+    )
     with reading(path):
         try:
-            table = pa.csv.read_csv(
-                path,
-                pa.csv.ReadOptions(
-                    use_threads=False,  # threads lose the line numbers
-                    block_size=LONGEST_LINE,
-                    skip_rows=header_line + 1,
-                    column_names=[str(place) for place in range(len(header))],
-                ),
-                pa.csv.ParseOptions(
-                    delimiter=delimiter,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=on_odd_row,
-                ),
-                pa.csv.ConvertOptions(
-                    check_utf8=False,
-                    include_columns=used,
-                    column_types=dict.fromkeys(used, pa.large_string()),
-                ),
-            )
+            table = _plain_numbers(partial(batches, labels), labels) if mark == "." else None
+            table = table or batches(used).read_all()
         except pa.ArrowInvalid as error:
             raise RefusedError(faults[0] if faults else f"{path} cannot be read: {error}") from None
     columns = {int(place): table[place] for place in used}
     del table  # from here on, each column is freed once it is converted
-    return _to_fields(header, sources, columns, "," if delimiter == ";" else ".")
+    return _to_fields(header, sources, columns, mark)
+
+
+def _plain_numbers(open_batches: Callable[[], Any], labels: list[str]) -> Any:
+    """The table, if all but its labels are plain numbers and flags. Then its text is never held at once."""
+    with suppress(pa.ArrowInvalid), open_batches() as batches:
+        kinds = {field.type for field in batches.schema if field.name not in labels}
+        if kinds <= {pa.int64(), pa.float64(), pa.bool_()}:
+            schema = [
+                field.with_type(pa.int64()) if field.type == pa.bool_() else field for field in batches.schema
+            ]
+            return batches.read_all().cast(pa.schema(schema))  # flags become 0 and 1, as they do from text
+    return None
 
 
 def _find_header(path: Path, chosen: ColumnMap | None) -> tuple[int, str, list[str], dict[str, Any]]:
@@ -166,6 +182,7 @@ def _to_fields(
 
     fields = {field: _assemble(source, partial(convert, field)) for field, source in sources.items()}
     steps = fields.pop("steps", None)
+    pa.default_memory_pool().release_unused()
     if label_place is None:
         return mark_episodes(fields)
     labels = [_label_codes(str(header[place]), columns[place]) for place in names_in(label_place)]

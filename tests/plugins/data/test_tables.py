@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualrl_plugins import Dataset
+from dualrl_plugins.data.formats import tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::dualrl_plugins.data.dataset.DataWarning")
 
@@ -205,3 +206,15 @@ def test_missing_steps_are_not_bridged():
     assert data.start_observations().tolist() == [0]
     with pytest.raises(ValueError, match="step 3 follows step 1"):
         Dataset.from_frame(table, gym.make("FrozenLake-v1"))
+
+
+@pytest.mark.parametrize(("cell", "reward"), [("7", 7), ("0.5", 0.5), ('"0,5"', 0.5), ("−2", -2)])
+def test_a_late_cell_may_differ_from_the_first_batch(load, monkeypatch, cell, reward):
+    monkeypatch.setattr(tables, "LONGEST_LINE", 64)
+    dataset = load("obs,action,reward,terminated\n" + "1,0,3,true\n" * 50 + f"1,0,{cell},true\n")
+    assert dataset.rewards.tolist() == [3] * 50 + [reward]
+
+
+def test_labels_that_look_like_one_number_stay_apart(load):
+    dataset = load("episode,obs,next_obs,action,terminated\n1.1,0,1,0,0\n1.10,1,2,0,0\n")
+    assert dataset.truncations.tolist() == [True, True]
