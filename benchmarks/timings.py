@@ -31,9 +31,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--d3rlpy", help="a Python that has d3rlpy")
     parser.add_argument("--mbrl", help="a Python that has mbrl-lib")
-    parser.add_argument("--only", nargs="+", metavar="NAME")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="a script's name, or demo")
     arguments = parser.parse_args()
     scripts = [
+        ["features"],
         ["neural_speed", arguments.d3rlpy],
         ["solve_regularised"],
         ["cdpo_speed"],
@@ -45,13 +46,15 @@ def main():
         ["datasets"],
         ["deep_speed", arguments.mbrl],
     ]
-    command_line()
-    failed = False
+    started, failed = time.perf_counter(), False
+    if "demo" in (arguments.only or ["demo"]):
+        command_line()
     for name, *options in scripts:
         if None not in options and name in (arguments.only or [name]):
             print(f"\n## {name}\n", flush=True)
             script = Path(__file__).with_name(f"{name}.py")
             failed |= bool(subprocess.call([sys.executable, script, *options], env=ENVIRONMENT))
+            print(f"\n({time.perf_counter() - started:.0f} s so far)", flush=True)
     sys.exit(failed)
 
 
