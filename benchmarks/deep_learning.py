@@ -26,9 +26,9 @@ def task(env, timesteps, eval_every, eval_episodes, goal, seeds=5, **env_args):
 TASKS = {
     "pendulum": task("Pendulum-v1", 1400, 200, 20, goal=-200),
     "inverted": task("InvertedPendulum-v5", 1500, 250, 3, goal=950),
-    "cartpole": task("CartPole-v1", 1000, 250, 5, goal=475),
-    "swing-up": task(SWING_UP, 3000, 200, 5, goal=160),
-    "sparse": task(SWING_UP, 4500, 500, 5, goal=100, sparse=True, action_cost=0.2),
+    "cartpole": task("CartPole-v1", 3000, 250, 5, goal=475),
+    "swing-up": task(SWING_UP, 2400, 200, 5, goal=160),
+    "sparse": task(SWING_UP, 4000, 500, 5, goal=100, sparse=True, action_cost=0.2),
     "pusher": task("Pusher-v5", 20_000, 2500, 20, goal=-30, seeds=3),
     "cheetah": task("HalfCheetah-v5", 30_000, 2500, 3, goal=4000, seeds=3),
 }
@@ -49,15 +49,17 @@ ABLATIONS = {
     "eta-0.05": {"eta": 0.05},
     "unconstrained": {"eta": 100},
 }
-# Model-free baselines get more steps on the small tasks, so that "half of SAC's steps" can be checked.
-MODEL_FREE_STEPS = 6000
+# Model-free baselines get at least twice the steps on the small tasks, so that "half of SAC's" can be checked.
+MODEL_FREE_STEPS = {"pendulum": 3200, "inverted": 3000, "swing-up": 4800}
+MODEL_BASED_STEPS = {"pusher": 10_000, "cheetah": 10_000}  # for all but CDPO, to fit the budget
 
 
 def config(task_name, method_name, seeds):
     run, _, usual_seeds = TASKS[task_name]
     method = METHODS.get(method_name) or {"agent": "cdpo"} | ABLATIONS[method_name]
-    if method["agent"].startswith("sb3:"):
-        run = run | {"timesteps": max(run["timesteps"], MODEL_FREE_STEPS)}
+    if method_name != "cdpo":
+        steps = MODEL_FREE_STEPS if method["agent"].startswith("sb3:") else MODEL_BASED_STEPS
+        run = run | {"timesteps": steps.get(task_name, run["timesteps"])}
     return run | method | {"seeds": seeds or usual_seeds}
 
 

@@ -22,6 +22,17 @@ from dualrl_plugins.export import export_policy
 from dualrl_plugins.policies import POLICIES, NeuralPolicy, TabularPolicy, as_batch
 from dualrl_plugins.replay import Replay
 
+DatasetSource = Dataset | str | os.PathLike[str]
+
+
+def as_dataset(name: str, source: DatasetSource, env: GymEnv | None) -> Dataset:
+    """Paths are taken so that a settings file, as RL Zoo's, can name the data."""
+    if isinstance(source, str | os.PathLike):
+        return Dataset.load(source, env)
+    if not isinstance(source, Dataset):
+        raise ValueError(f"{name} must be a Dataset, a path or a Minari id, not {source!r}.")
+    return source
+
 
 class Agent(LearningLoop):
     """An algorithm that learns from a dataset, from an env, or from both.
@@ -42,7 +53,7 @@ class Agent(LearningLoop):
         policy: str,
         env: GymEnv | str | None = None,
         *,
-        dataset: Dataset | str | os.PathLike[str] | None = None,
+        dataset: DatasetSource | None = None,
         online: bool | None = None,
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
@@ -71,11 +82,9 @@ class Agent(LearningLoop):
         self.unstored_env_kwargs: list[str] = []
         vec_env = None if env is None else environments.as_vec_env(env)
         if dataset is not None:
-            if isinstance(dataset, str | os.PathLike):  # so that a settings file, as RL Zoo's, can name it
-                dataset = Dataset.load(dataset, vec_env)
-            if not isinstance(dataset, Dataset):
-                raise ValueError(f"dataset must be a Dataset, a path or a Minari id, not {dataset!r}.")
-            dataset = dataset.for_env(vec_env, observation_space, action_space)
+            dataset = as_dataset("dataset", dataset, vec_env).for_env(
+                vec_env, observation_space, action_space
+            )
         self.dataset = dataset
         source: Any = vec_env if dataset is None else dataset
         if source is not None:
@@ -227,7 +236,7 @@ class Agent(LearningLoop):
         cls,
         path: Location,
         env: GymEnv | str | None = None,
-        dataset: Dataset | str | os.PathLike[str] | None = None,
+        dataset: DatasetSource | None = None,
         *,
         custom_objects: dict[str, Any] | None = None,
         **overrides: Any,

@@ -89,8 +89,9 @@ class ConstrainedDualV(DualVNetworks):
         prices = state.log_prices.exp() * self.scalars.value_unit / state.units
         return prices * (state.integral > LOG_PRICE_RANGE[0])
 
-    def check_budgets(self) -> None:
+    def finish(self) -> None:
         """Raise `ValueError` if a price has reached its ceiling and the cost is still too high."""
+        super().finish()
         hopeless = (self.prices.integral >= LOG_PRICE_RANGE[1]) & (self._excess() > TOLERANCE)
         for index in hopeless.nonzero().flatten().tolist():
             raise ValueError(

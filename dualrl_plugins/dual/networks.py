@@ -230,6 +230,10 @@ class NetworkProblem(DualProblem):
                 self._give_up(f"values have reached {size * scalars.value_unit:.3g}, far beyond any return")
         self._snapshot = copy.deepcopy(self.state_dict() | {"policy": self.policy.state_dict()})
 
+    def finish(self) -> None:
+        """Raise unless the result is fit to use."""
+        self.check()
+
     def _give_up(self, cause: str) -> NoReturn:
         failed_at = self.scalars.updates
         if self._snapshot is not None:

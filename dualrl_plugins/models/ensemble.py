@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,8 +21,10 @@ from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.stacked import StackedMLP, run_stack
 from dualrl_plugins.replay import Transitions
 
-LEARNING_RATE = 3e-3
+LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.05
+AVERAGED_UPDATES = 50  # or a fifth of a long fit
 BATCH_SIZE = 128  # for each member
+BATCHES_AT_ONCE = 8
 FOLDS_PER_MEMBER = 4
 MOST_HELD_OUT = 256  # rows that a member is checked on
 MOST_UPDATES, LEAST_FIRST_UPDATES = 10_000, 300
@@ -85,7 +87,8 @@ class Ensemble(Model):
         n_inputs = size + policy.actor.size
         hidden = [64 if n_inputs <= 10 else 192] * 3 if self.hidden is None else self.hidden
         self.network = StackedMLP(self.n_members, [n_inputs, *hidden, 2 * (size + 1) + 1]).to(policy.device)
-        self._adam = Adam(self.network.parameters(), betas=(0.9, 0.99), weight_decay=0.01)
+        self._learner = copy.deepcopy(self.network)
+        self._adam = Adam(self._learner.parameters(), betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
         self._states, self._targets = Columns(size), Columns(size + 2)
         self._fitted = copy.deepcopy([self._states, self._targets])  # as they were at the last fit
         self.calibration = torch.ones(size + 1, device=policy.device)
@@ -121,17 +124,21 @@ class Ensemble(Model):
         return Members(self, rng.permutation(self.n_members)[:count].tolist())
 
     def _train(self, count: int) -> None:
-        """Anneal the rate over `count` updates. A long fit keeps its best weights, and may stop early."""
+        """`network` is a running average of the learner, whose high rate makes it quick but jittery.
+
+        A long fit keeps its best weights, and may stop early.
+        """
         rate, flat = self.context.rate(LEARNING_RATE), self.network.flat.data
         best, least_error, waited = flat.clone(), math.inf, 0
-        for done in range(count):
-            self._adam.descend(self._loss(), rate * (1 - done / count))
+        for done, batch in enumerate(self._batches(count)):
+            self._adam.descend(self._loss(*batch), rate)
+            flat.lerp_(self._learner.flat.data, 1 / max(AVERAGED_UPDATES, done / 5))
             if (count - done - 1) % CHECK_EVERY:
                 continue
             check, calibration = self._check()
             error = check.error
             if not error < BLOWN_UP:
-                flat.copy_(best)
+                self._learner.flat.data.copy_(flat.copy_(best))
                 self._adam.reset()
                 raise DivergenceError(
                     f"The ensemble blew up: its hold-out error is {error:.3g} standard deviations. It is "
@@ -145,11 +152,18 @@ class Ensemble(Model):
                 break
         flat.copy_(best)
 
-    def _loss(self) -> Tensor:
+    def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
+        """Each member's rows, with weights that are 0 on its own fold. Gathering many at once is faster."""
+        members = torch.arange(self.n_members, device=self.context.policy.device)[:, None]
+        for start in range(0, count, BATCHES_AT_ONCE):
+            shape = min(count - start, BATCHES_AT_ONCE), self.n_members, BATCH_SIZE
+            slots = self.context.draw_slots(math.prod(shape)).view(shape)
+            weights = (slots % (FOLDS_PER_MEMBER * self.n_members) != members) / slots[0].numel()
+            yield from zip(*self._rows(slots), weights, strict=True)
+
+    def _loss(self, inputs: Tensor, targets: Tensor, ended: Tensor, weights: Tensor) -> Tensor:
         """Least squares, weighted by the inverse of the noise, which is itself fitted to |error|."""
-        slots = self.context.draw_slots(self.n_members * BATCH_SIZE).view(self.n_members, -1)
-        inputs, targets, ended = self._rows(slots)
-        means, raw_noise, logits = split(run_stack(self.network.layers(), inputs))
+        means, raw_noise, logits = split(run_stack(self._learner.layers(), inputs))
         errors, noise = means - targets, noise_scale(raw_noise)
         losses = (
             errors.square() / (2 * (noise.detach() + WEIGHT_FLOOR))
@@ -159,8 +173,7 @@ class Ensemble(Model):
         if self.units.can_end:
             surprise = functional.binary_cross_entropy_with_logits(logits[..., 0], ended, reduction="none")
             losses = losses + TERMINATION_WEIGHT * surprise
-        members = torch.arange(self.n_members, device=slots.device)[:, None]
-        return (losses * (slots % (FOLDS_PER_MEMBER * self.n_members) != members)).mean()
+        return losses.view(-1) @ weights.view(-1)
 
     def held_out(self) -> Tensor:
         """(members, rows): an even spread of the replay's slots that each member never trains on."""
@@ -176,14 +189,15 @@ class Ensemble(Model):
         layers, size = self.network.layers(), targets.shape[2] - 1
         means, raw_noise, _ = split(run_stack(layers, inputs))
         errors, noise = means - targets, noise_scale(raw_noise)
-        rows = inputs.flatten(0, 1)
-        elsewhere = torch.cat([rows[:, :size].roll(inputs.shape[1] // 2, 0), rows[:, size:]], dim=1)
+        rows = inputs[:, :: math.ceil(self.n_members * inputs.shape[1] / MOST_HELD_OUT)]
+        shift, rows = rows.shape[1] // 2, rows.flatten(0, 1)
+        elsewhere = torch.cat([rows[:, :size].roll(shift, 0), rows[:, size:]], dim=1)
         here, there = (
             split(run_stack(layers, x.expand(self.n_members, -1, -1)))[0] for x in (rows, elsewhere)
         )
         check = Check(
             error=float(errors.square().mean().sqrt()),
-            disagreement=float(disagreement(here)[1].mean()),
+            disagreement=float(disagreement(here).mean(1).sqrt().mean()),
             signal=float((here - there)[..., -1].mean(0).square().mean() / 2),
         )
         return check, (errors.abs() / noise).flatten(0, 1).quantile(ONE_SIGMA, dim=0)
@@ -201,6 +215,7 @@ class Ensemble(Model):
     def state_dict(self) -> dict[str, Any]:
         return {
             "weights": self.network.flat,
+            "learner": self._learner.flat,
             "adam": self._adam.state_dict(),
             "columns": [vars(columns) for columns in (self._states, self._targets, *self._fitted)],
             "calibration": self.calibration,
@@ -209,6 +224,7 @@ class Ensemble(Model):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.network.load_state_dict({"flat": state["weights"]})
+        self._learner.load_state_dict({"flat": state["learner"]})
         self._adam.load_state_dict(state["adam"])
         for columns, saved in zip(
             (self._states, self._targets, *self._fitted), state["columns"], strict=True

@@ -29,11 +29,10 @@ def noise_scale(raw: Tensor) -> Tensor:
     return functional.softplus(raw - 1) + LEAST_NOISE
 
 
-def disagreement(means: Tensor) -> tuple[Tensor, Tensor]:
-    """The standard deviation of the members' means in each column, and its root mean square in each row."""
+def disagreement(means: Tensor) -> Tensor:
+    """The variance of the members' means, for each row and column."""
     means = means.detach()
-    variances = (means - means.mean(0)).square_().sum(0).div_(len(means) - 1)
-    return variances.sqrt(), variances.mean(1).sqrt()
+    return (means - means.mean(0)).square_().sum(0).div_(means.shape[0] - 1)
 
 
 class EnsembleSimulator(Simulator):
@@ -98,11 +97,12 @@ class Reference(EnsembleSimulator):
         inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
         outputs = run_stack(self._layers, inputs)
         following, rewards, ending, _ = self._draw(observations, actions, outputs, generator)
-        deviations, overall = disagreement(split(outputs)[0])
+        variances = disagreement(split(outputs)[0])
         if self._bonus:
-            rewards = rewards.add(overall.div_(self._usual).log_().clamp_(min=0), alpha=self._bonus)
-        uncertainty = (deviations * self._units.target_spread)[:, :-1].reshape(observations.shape)
-        return Step(following, rewards, ending, uncertainty)
+            excess = variances.mean(1).div_(self._usual**2).clamp_(min=1).log_()
+            return Step(following, rewards.add(excess, alpha=self._bonus / 2), ending)
+        uncertainty = variances.sqrt_().mul_(self._units.target_spread)[:, :-1]
+        return Step(following, rewards, ending, uncertainty.reshape(observations.shape))
 
     def _pool(self, values: Tensor) -> Tensor:
         return values.mean(0)

@@ -13,7 +13,7 @@ class Step(NamedTuple):
     terminations: Tensor
     """The chance that each step ends the episode."""
     uncertainty: Tensor | None = None
-    """The epistemic standard deviation of each next observation. H-UCRL needs a reference to give it."""
+    """The epistemic standard deviation of each next observation. H-UCRL needs it of the plain reference."""
 
 
 class Simulator(ABC):

@@ -22,14 +22,20 @@ class Units:
     """
 
     def __init__(self, states: Columns, targets: Columns, policy: Any) -> None:
-        space, self._actor = policy.observation_space, policy.actor
+        space, actor = policy.observation_space, policy.actor
+        self._choices = actor if isinstance(actor, DiscreteActor) else None
+        if self._choices is None:
+            centre, radius = actor.centre.cpu().numpy(), actor.radius.cpu().numpy()
+        else:
+            centre, radius = np.zeros(actor.size), np.ones(actor.size)
         # A large offset must come off before float64 observations are rounded to float32.
         precise = torch.float64 if space.dtype == np.float64 else torch.float32
 
         def tensor(values: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=policy.device)
 
-        self._state_mean, self._state_gain = tensor(states.mean, precise), tensor(_inverse(states.spread))
+        self._input_mean = tensor(np.append(states.mean, centre), precise)
+        self._input_gain = tensor(_inverse(np.append(states.spread, radius)))
         self._target_mean, self.target_spread = tensor(targets.mean[:-1]), tensor(targets.spread[:-1])
         self._target_gain = tensor(_inverse(targets.spread[:-1]))
         low, high = _widened(states, STATE_MARGIN)
@@ -40,11 +46,10 @@ class Units:
         self.can_end = bool(targets.high[-1])
 
     def inputs(self, observations: Tensor, actions: Tensor) -> Tensor:
-        states = (observations.reshape(len(actions), -1) - self._state_mean).float() * self._state_gain
-        actions = self._actor.from_env(actions)
-        if isinstance(self._actor, DiscreteActor):
-            actions = functional.one_hot(actions, self._actor.size)
-        return torch.cat([states, actions], dim=1)
+        if self._choices is not None:
+            actions = functional.one_hot(self._choices.from_env(actions), self._choices.size)
+        joined = torch.cat([_as_rows(observations), _as_rows(actions)], dim=1)
+        return (joined - self._input_mean).float() * self._input_gain
 
     def targets(self, rows: Transitions) -> Tensor:
         changes = rows.next_observations.to(self._low.dtype) - rows.observations
@@ -58,6 +63,10 @@ class Units:
         following = observations.reshape(changes.shape) + changes
         following.data.clamp_(self._low, self._high)  # unseen by gradients, whose clamp is slow
         return following.view_as(observations), rewards.view(-1).clamp(*self._reward_range)
+
+
+def _as_rows(batch: Tensor) -> Tensor:
+    return batch if batch.dim() == 2 else batch.reshape(batch.shape[0], -1)
 
 
 def _inverse(spread: np.ndarray) -> np.ndarray:

@@ -19,8 +19,10 @@ from dualrl_plugins.solvers.planner import Planner
 from dualrl_plugins.solvers.trust_region import Distribution, Multiplier, kl, kl_bound, retreat
 
 CRITIC_RATE, ACTOR_RATE = 1e-3, 1e-3
-TRACE = 0.8
+TRACE_DECAY = 0.6  # over a whole rollout: λ = 1 - this / horizon
 WARMUP_PER_DIMENSION = 50
+HORIZON_RANGE, HORIZON_SPREADS = (3, 10), 3.0
+MEASURED_ROWS = 1000
 RESCALE_GROWTH = 1.05  # the policy's input scaling is refitted when the data has grown by this factor
 SATURATED, SATURATION_PENALTY = 2.0, 1e-2  # past this, tanh passes on too little gradient
 
@@ -46,6 +48,7 @@ class Rollout(NamedTuple):
 class ActorCritic(Planner):
     """Trains the policy and a critic on rollouts of `horizon` steps that branch off the data.
 
+    A `horizon` of None suits it to the env: see `_suited_horizon`. `n_steps` is the one in use.
     An env step pays for `updates_per_step` updates, which CDPO's two phases share. `noise` is the standard
     deviation of continuous actions, as a share of their half range. Both fall as data grows. With discrete
     actions, `noise` is the share of a rollout's that are uniform.
@@ -54,8 +57,9 @@ class ActorCritic(Planner):
     `visited` is the rollout of q under the reference on which the bound holds.
     """
 
-    def __init__(self, horizon: int, updates_per_step: float, noise: float) -> None:
-        self.horizon = check_count("horizon", horizon)
+    def __init__(self, horizon: int | None, updates_per_step: float, noise: float) -> None:
+        self.horizon = None if horizon is None else check_count("horizon", horizon)
+        self.n_steps = self.horizon or HORIZON_RANGE[0]
         self.updates_per_step = check_number(
             "updates_per_step", updates_per_step, open_low=not self.acts_with_model
         )
@@ -112,7 +116,19 @@ class ActorCritic(Planner):
         if len(replay) >= RESCALE_GROWTH * self._n_scaled:
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
+        self.n_steps = self.horizon or self._suited_horizon()
         return True
+
+    def _suited_horizon(self) -> int:
+        """The steps that the state takes to move by a few standard deviations.
+
+        Where it moves slowly, one action changes the value by less than the critic's error, so the model
+        must look far. Where it moves fast, long rollouts leave the data and exploit the model's errors.
+        """
+        replay, scaler = self.context.replay, self.policy.scaler
+        rows = replay.take(slice(0, len(replay), math.ceil(len(replay) / MEASURED_ROWS)))
+        change = float((scaler(rows.next_observations) - scaler(rows.observations)).square().mean().sqrt())
+        return max(round(HORIZON_SPREADS / max(change, HORIZON_SPREADS / HORIZON_RANGE[1])), HORIZON_RANGE[0])
 
     def _run(self, dynamics: Simulator, bound: float | None) -> None:
         context, self._bound = self.context, bound
@@ -156,7 +172,7 @@ class ActorCritic(Planner):
         context, scaler = self.context, self.policy.scaler
         observations = self.draw_starts(dynamics, size)
         features, distributions, steps = [scaler.forward(observations)], [], []
-        for _ in range(self.horizon):
+        for _ in range(self.n_steps):
             distribution = self.actor.forward(features[-1], fast=True)
             if explore and self.critic.discrete:
                 mixed = distribution[0].exp() * (1 - self.noise) + self.noise / self.actor.size
@@ -184,7 +200,7 @@ class ActorCritic(Planner):
 
     def _returns(self, rollout: Rollout) -> Tensor:
         values = self.state_values(rollout.features[1:].flatten(0, 1)).view_as(rollout.rewards)
-        return lambda_returns(rollout.rewards, rollout.discounts, values, TRACE)
+        return lambda_returns(rollout.rewards, rollout.discounts, values, 1 - TRACE_DECAY / self.n_steps)
 
     @torch.no_grad()
     def _examples(self, rollout: Rollout, returns: Tensor) -> list[Tensor]:

@@ -1,5 +1,7 @@
 """Policy gradients by back-propagation through the model."""
 
+import math
+
 from dualrl_plugins.models.simulator import Simulator
 from dualrl_plugins.solvers.actor_critic import ActorCritic
 
@@ -7,7 +9,7 @@ from dualrl_plugins.solvers.actor_critic import ActorCritic
 class Backprop(ActorCritic):
     """Ascends the λ-return of a short rollout, differentiated through the model and the critic."""
 
-    def __init__(self, horizon: int = 3, updates_per_step: float = 2.0, noise: float = 0.3) -> None:
+    def __init__(self, horizon: int | None = None, updates_per_step: float = 1.5, noise: float = 0.3) -> None:
         super().__init__(horizon, updates_per_step, noise)
 
     def setup(self) -> None:
@@ -16,9 +18,9 @@ class Backprop(ActorCritic):
             raise ValueError("The backprop solver cannot differentiate Discrete actions. Use dyna or mpc.")
 
     def _improve(self, dynamics: Simulator, count: int) -> None:
-        size = self.context.batch_size
+        size = math.ceil(1.5 * self.context.batch_size / self.n_steps)
         for _ in range(count):
-            rollout = self.imagine(dynamics, max(size // 2, 1))
+            rollout = self.imagine(dynamics, size)
             if not (rollout.features.requires_grad or rollout.rewards.requires_grad):
                 raise ValueError("The backprop solver needs a differentiable model. Use dyna or mpc.")
             returns = self._returns(rollout)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -50,3 +50,10 @@ class DualSolver(ABC):
     @abstractmethod
     def step(self, problem: DualProblem) -> None:
         """Make one update."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it carries from step to step: a tree of dicts, lists, scalars, arrays and tensors."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """The inverse of `state_dict`."""

@@ -15,7 +15,7 @@ class Dyna(ActorCritic):
     """Fits the critic to λ-returns of fresh rollouts, and moves the actor towards what the critic prefers."""
 
     def __init__(
-        self, horizon: int = 4, updates_per_step: float = 8.0, noise: float = 0.3, actor_every: int = 2
+        self, horizon: int | None = 4, updates_per_step: float = 8.0, noise: float = 0.3, actor_every: int = 2
     ) -> None:
         super().__init__(horizon, updates_per_step, noise)
         self.actor_every = check_count("actor_every", actor_every)
@@ -23,11 +23,11 @@ class Dyna(ActorCritic):
     def _improve(self, dynamics: Simulator, count: int) -> None:
         size, generator = self.context.batch_size, self.context.generator
         for done in range(count):
-            if done % (PASSES * self.horizon) == 0:
+            if done % (PASSES * self.n_steps) == 0:
                 with torch.no_grad():
                     rollout = self.imagine(dynamics, size)
                     examples = self._examples(rollout, self._returns(rollout))
-            if done % self.horizon == 0:
+            if done % self.n_steps == 0:
                 order = torch.randperm(len(examples[0]), generator=generator, device=generator.device)
                 batches = zip(*(part[order].split(size) for part in examples), strict=True)
             features, actions, targets, weights = next(batches)

@@ -39,12 +39,12 @@ class Fixed(Model):
         return self._samples
 
 
-def build(solver, model, discrete=False, cls=CDPO, period=200, **options):
+def build(solver, model, discrete=False, cls=CDPO, period=200, step=0.0, **options):
     data = Dataset(
         observations=STATES,
         actions=np.zeros(50, int) if discrete else STATES,
         rewards=np.zeros(50),
-        next_observations=STATES,
+        next_observations=STATES + step,
         observation_space=spaces.Box(-9, 9, (1,)),
         action_space=spaces.Discrete(3, start=-1) if discrete else spaces.Box(-2, 2, (1,)),
     )
@@ -106,7 +106,9 @@ def test_q_follows_the_reference_and_pi_the_mean_of_the_members(solver, discrete
     reference, members = Bandit(1.0), Bandit(-2.5, 0.5)  # their mean reward peaks at -1
     agent = build(solver, Fixed(reference, members), discrete, conservative=False).learn(1)
     assert best(agent) == pytest.approx(1, abs=0.25)
-    agent.planner.conservative_update(members, reference, eta=10)
+    for rate in (0.01, 0.002):  # the members disagree, so only a low rate settles
+        agent.context.learning_rate = rate
+        agent.planner.conservative_update(members, reference, eta=10)
     assert best(agent) == pytest.approx(-1, abs=0.7 if solver == "mpc" else 0.35)  # its search starts at q
 
 
@@ -143,6 +145,13 @@ def test_values_are_in_reward_units_and_respect_termination(scale):
 
     agent = build("dyna", Fixed(Steady()), period=300, conservative=False, gamma=0.9).learn(1)
     np.testing.assert_allclose(agent.values(STATES), scale * (2 + STATES[:, 0]) / (1 - 0.72), rtol=0.15)
+
+
+@pytest.mark.parametrize(("step", "horizon"), [(0.0, 10), (0.01, 10), (0.35, 5), (2.0, 3)])
+def test_rollouts_are_longer_where_the_state_moves_slowly(step, horizon):
+    agent = build("backprop", Fixed(Bandit(1.0)), period=1, conservative=False, step=step).learn(1)
+    assert agent.planner.n_steps == horizon  # three standard deviations of the states are 1.77
+    assert len(agent.planner.imagine(Bandit(1.0), 4).rewards) == horizon
 
 
 def test_hucrl_hallucinates_towards_higher_values():

@@ -30,6 +30,7 @@ class DualAgent(Agent):
     options_class = DualOptions
     on_tables: ClassVar[type[TableProblem]]
     on_networks: ClassVar[type[NetworkProblem]]
+    on_networks_within_budgets: ClassVar[type[NetworkProblem] | None] = None
     learner: TableLearner | NetworkLearner
 
     def _policy_defaults(self) -> dict[str, Any]:
@@ -52,9 +53,10 @@ class DualAgent(Agent):
 
     def _network_problem(self) -> NetworkProblem:
         batches = Batches(self.replay, self.policy, self.batch_size, self.gamma)
-        return (ConstrainedDualV if self.options.budgets else self.on_networks)(
-            self._objective(), self.policy, batches, self.generator
-        )
+        problem = self.on_networks_within_budgets if self.options.budgets else self.on_networks
+        if problem is None:
+            raise ValueError("With networks, a budget needs DualV.")
+        return problem(self._objective(), self.policy, batches, self.generator)
 
     def _objective(self) -> Objective:
         options = self.options
@@ -83,8 +85,6 @@ class DualAgent(Agent):
         if options.budgets:
             if tabular and not exact:
                 raise ValueError('With TabularPolicy, a budget needs solver="exact".')
-            if not tabular and not isinstance(self, DualV):
-                raise ValueError("With networks, a budget needs DualV.")
             costs = None if self.dataset is None else self.dataset.costs
             if costs is not None and costs[0].size != len(options.budgets):
                 raise ValueError(f"There are {len(options.budgets)} budgets for {costs[0].size} costs.")
@@ -147,16 +147,24 @@ class DualAgent(Agent):
         return self.learner.metrics()
 
     def _state(self) -> dict[str, Any]:
-        return self.learner.state_dict()
+        carried = self.solver.state_dict()
+        return self.learner.state_dict() | ({self._solver_key: carried} if carried else {})
+
+    @property
+    def _solver_key(self) -> str:
+        """Named by class, since `load` can swap the solver for one that the saved state does not fit."""
+        return f"solver {type(self.solver).__name__}"
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state)
+        if self._solver_key in state:
+            self.solver.load_state_dict(state[self._solver_key])
 
 
 class DualV(DualAgent):
     """Dual-V*: min_V (1 - γ)·E_d0[V] + α·E_dO[f*_p((r + γV(s') - V(s)) / α)], then π from its weights."""
 
-    on_tables, on_networks = DualVTables, DualVNetworks
+    on_tables, on_networks, on_networks_within_budgets = DualVTables, DualVNetworks, ConstrainedDualV
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.type_aliases import GymEnv
 
+from dualrl_agents.base import DatasetSource, as_dataset
 from dualrl_agents.dual.agents import DualAgent
 from dualrl_agents.dual.imitation_tables import ImitationTables
 from dualrl_agents.dual.tables import TableLearner
@@ -32,10 +33,11 @@ class ILQ(DualAgent):
         policy: str,
         env: GymEnv | str | None = None,
         *,
-        supplementary: Dataset | None = None,
+        supplementary: DatasetSource | None = None,
         **settings: Any,
     ) -> None:
-        self.supplementary, self._was_supplied = supplementary, False
+        self._supplied, self._was_supplied = supplementary, False
+        self.supplementary: Dataset | None = None
         super().__init__(policy, env, **settings)
 
     def _check_fit(self, tabular: bool) -> None:
@@ -48,11 +50,11 @@ class ILQ(DualAgent):
             raise ValueError(
                 "ILQ always telescopes the start term: the true one would pay for staying alive."
             )
-        if self.supplementary is not None:
-            if not isinstance(self.supplementary, Dataset):
-                raise ValueError(f"supplementary must be a Dataset, not {self.supplementary!r}.")
+        if self._supplied is not None:
             env = self.env if self.has_env else None
-            self.supplementary = self.supplementary.for_env(env, self.observation_space, self.action_space)
+            self.supplementary = as_dataset("supplementary", self._supplied, env).for_env(
+                env, self.observation_space, self.action_space
+            )
         others = [] if self.supplementary is None else [self.supplementary]
         mixes = self.dataset is not None and (others or self.online)
         if mixes and any(data.next_observations is None for data in (self.dataset, *others)):  # type: ignore[union-attr]

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from dualrl_plugins.dual.constrained import ConstrainedDualV
 from dualrl_plugins.dual.networks import NetworkProblem
 from dualrl_plugins.replay import Transitions, as_tensors, map_leaves
 from dualrl_plugins.schedules import Schedule
@@ -79,9 +78,7 @@ class NetworkLearner:
         return False
 
     def finish(self) -> None:
-        self.problem.check()
-        if isinstance(self.problem, ConstrainedDualV):
-            self.problem.check_budgets()
+        self.problem.finish()
 
     def publish(self) -> None:
         pass

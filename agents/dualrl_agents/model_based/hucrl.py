@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from dualrl_agents.model_based import ModelBasedAgent, ModelBasedOptions
+from dualrl_agents.model_based.agent import ModelBasedAgent, ModelBasedOptions
 from dualrl_plugins.checks import check_number
 from dualrl_plugins.models.simulator import Simulator, Step
 from dualrl_plugins.nn.adam import Adam

@@ -1,0 +1,1 @@
+"""Agents that learn a model of the env and plan in it."""
