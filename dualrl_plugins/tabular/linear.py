@@ -36,8 +36,8 @@ def _iterate(system: sparse.csr_array, rhs: np.ndarray) -> np.ndarray | None:
     size, diagonal = len(rhs), system.diagonal()
     order = sweeps.successors_first(sweeps.compressed(system))
     links = sparse.diags_array(1 / diagonal) @ (sparse.diags_array(diagonal) - system)
-    indptr, *entries = sweeps.compressed(links.tocsr()[order])
-    rows, zeros = (indptr[:-1], indptr[1:], *entries), np.zeros(size)
+    indptr, indices, data = sweeps.compressed(links.tocsr()[order])
+    rows, zeros = (indptr[:-1], indptr[1:], indices, data), np.zeros(size)
 
     def sweep(x: np.ndarray, payoff: np.ndarray) -> np.ndarray:
         x = x.copy()

@@ -76,8 +76,9 @@ def challenge(
         for pair in range(state * n_actions, (state + 1) * n_actions):
             rivals[np.uint64(count)] = pair
             count += ceilings[np.uint64(pair)] > bar
-    for pair in rivals[:count]:
-        state, future = np.uint32(pair // n_actions), 0.0
+    for index in range(count):
+        pair = rivals[index]
+        state, future = pair // n_actions, 0.0
         for i in range(indptr[pair], indptr[pair + np.uint32(1)]):
             future += data[i] * values[indices[i]]
         backup = rewards[pair] + gamma * future
@@ -113,7 +114,7 @@ def spread(
 @kernel
 def lay_out(indptr: np.ndarray, n_actions: int, order: np.ndarray, starts: np.ndarray) -> None:
     """Give each state in `order` room for the longest of its rows."""
-    start = 0
+    start = np.int64(0)
     for row in range(len(order)):
         starts[row], longest = start, 0
         for pair in range(order[row] * n_actions, (order[row] + 1) * n_actions):
