@@ -13,7 +13,7 @@ from dualrl_agents.dual.imitation_tables import ImitationTables
 from dualrl_agents.dual.tables import TableLearner
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.dual.batches import Batches
-from dualrl_plugins.dual.imitation import ILQNetworks
+from dualrl_plugins.dual.mixed_imitation import MixedImitation
 from dualrl_plugins.dual.networks import NetworkProblem
 from dualrl_plugins.dual.tables import DualQTables
 from dualrl_plugins.policies import as_batch
@@ -89,10 +89,9 @@ class ILQ(DualAgent):
 
     def _network_problem(self) -> NetworkProblem:
         demonstrations = Batches(self.replay, self.policy, self.batch_size, self.gamma)
-        self.replay = Replay(
-            self.supplementary, self.options.buffer_size, self.device
-        )  # gets the online steps
-        return ILQNetworks(self._objective(), self.policy, demonstrations, self.generator, self.replay)
+        # Online steps go to `replay`, so they count as supplementary.
+        self.replay = Replay(self.supplementary, self.options.buffer_size, self.device)
+        return MixedImitation(self._objective(), self.policy, demonstrations, self.generator, self.replay)
 
     def reward(
         self, observation: Any, action: Any, next_observation: Any, terminated: Any = False
