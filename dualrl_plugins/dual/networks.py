@@ -132,12 +132,12 @@ class NetworkProblem(DualProblem):
     # Scaling
 
     def fit_scales(self) -> None:
-        """Fit the observations' scaling once, and follow the rewards' size as the data grows."""
+        """Follow the sizes of observations and rewards as the data grows."""
         scalars, rows = self.scalars, len(self.batches.replay)
         if rows < scalars.fitted_rows + min(scalars.fitted_rows // 4 + 1, REFIT_ROWS):
             return
-        if not scalars.fitted_rows:
-            self.policy.scaler.fit(self._fitting_observations())
+        if self.online or not scalars.fitted_rows:
+            self.policy.scaler.fit(self._fitting_observations(), widen=bool(scalars.fitted_rows))
         lowest, highest, typical = self._reward_sizes()
         # The typical reward times √horizon: values then span a few units, however sparse the rewards.
         unit = typical / math.sqrt(1 - self.objective.gamma) or scalars.value_unit

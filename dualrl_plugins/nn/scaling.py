@@ -13,20 +13,13 @@ from dualrl_plugins.spaces import is_finite
 FITTING_ROWS = 100_000  # enough for a mean and a spread, however large the data
 
 
-def moments(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Each column's mean and standard deviation. A constant column gets a deviation of 1."""
-    values = values[:: len(values) // FITTING_ROWS + 1].double()
-    mean, spread = values.mean(0), values.std(0, correction=0)
-    return mean, torch.where(spread > 1e-7 * mean.abs(), spread, 1.0)
-
-
 class Scaler(nn.Module):
     """Maps a batch of raw observations to float32 inputs of order 1, which lie in `self.space`."""
 
     space: spaces.Space
 
-    def fit(self, observations: Any) -> None:
-        """Learn the scaling from data."""
+    def fit(self, observations: Any, *, widen: bool = False) -> None:
+        """Learn the scaling from data. `widen` changes it only as far as the data has outgrown it."""
 
 
 class Standardise(Scaler):
@@ -42,10 +35,17 @@ class Standardise(Scaler):
         self.register_buffer("mean", torch.zeros(size, dtype=dtype))
         self.register_buffer("spread", torch.ones(size, dtype=dtype))
 
-    def fit(self, observations: Tensor) -> None:
-        mean, spread = moments(observations.reshape(len(observations), -1))
-        self.mean.copy_(mean)
-        self.spread.copy_(spread)
+    def fit(self, observations: Tensor, *, widen: bool = False) -> None:
+        values = observations[:: len(observations) // FITTING_ROWS + 1]
+        values = values.reshape(len(values), -1).double()
+        if widen:
+            self.spread.copy_((values - self.mean).square().mean(0).sqrt().maximum(self.spread))
+        else:
+            mean, spread = values.mean(0), values.std(0, correction=0)
+            self.mean.copy_(mean)
+            self.spread.copy_(
+                spread.where(spread > 1e-7 * mean.abs(), 1.0)
+            )  # a constant column keeps its units
 
     def forward(self, observations: Tensor) -> Tensor:
         if observations.dim() != 2:
@@ -90,10 +90,10 @@ class ByKey(Scaler):
         self.scalers = nn.ModuleList(scalers)
         self.space = spaces.Dict([(key, one.space) for key, one in zip(self._keys, scalers, strict=True)])
 
-    def fit(self, observations: dict[str, Tensor]) -> None:
+    def fit(self, observations: dict[str, Tensor], *, widen: bool = False) -> None:
         scaler: Any
         for key, scaler in zip(self._keys, self.scalers, strict=True):
-            scaler.fit(observations[key])
+            scaler.fit(observations[key], widen=widen)
 
     def forward(self, observations: dict[str, Tensor]) -> dict[str, Tensor]:
         return {key: scaler(observations[key]) for key, scaler in zip(self._keys, self.scalers, strict=True)}
