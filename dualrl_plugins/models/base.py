@@ -39,6 +39,8 @@ class Context:
     """The timesteps that this replanning has to serve, which set its budget. At 0, networks do not learn."""
     n_phases: int = 1
     """How many updates the planner is asked for in this replanning: 2 for CDPO's pair."""
+    unrest: float = 1.0
+    """Falls from 1 near the end of an online `learn`. It scales optimism and the policy's learning rate."""
 
     @property
     def pace(self) -> float:

@@ -36,7 +36,7 @@ BLOWN_UP = 1e3  # a hold-out error, in spreads
 CHUNK = 100_000
 # While the state explains less than this share of the reward's variance, there is nothing to exploit.
 LEAST_SIGNAL = 0.01
-BLIND_OPTIMISM, BLIND_CURIOSITY = 20, 10  # then the bonus is this much larger, and starts this much sooner
+BLIND_OPTIMISM, BLIND_CURIOSITY = 40, 10  # then the bonus is this much larger, and starts this much sooner
 
 
 class Check(NamedTuple):
@@ -62,7 +62,7 @@ class Ensemble(Model):
         n_members: int = 5,
         hidden: Sequence[int] | None = None,
         updates_per_step: float = 2.0,
-        optimism: float = 0.5,
+        optimism: float = 0.25,
         reward: Known | None = None,
         termination: Known | None = None,
     ) -> None:
@@ -117,8 +117,8 @@ class Ensemble(Model):
     def reference(self, optimistic: bool) -> Reference:
         optimism, usual = self.optimism * self.context.pace * optimistic, self.check.disagreement
         if self.check.signal < LEAST_SIGNAL and not self.units.can_end:
-            optimism, usual = optimism * BLIND_OPTIMISM, usual / BLIND_CURIOSITY
-        return Reference(self, optimism, usual)
+            return Reference(self, optimism * BLIND_OPTIMISM, usual / BLIND_CURIOSITY)
+        return Reference(self, optimism * self.context.unrest, usual)
 
     def sample(self, count: int | None, rng: np.random.Generator) -> Members:
         return Members(self, rng.permutation(self.n_members)[:count].tolist())

@@ -42,8 +42,10 @@ class Units:
         self._low = tensor(np.maximum(low, np.minimum(space.low.ravel(), states.low)), precise)
         self._high = tensor(np.minimum(high, np.maximum(space.high.ravel(), states.high)), precise)
         self._reward_range = [float(bound[-2]) for bound in _widened(targets, REWARD_MARGIN)]
-        self.reward_scale = float(targets.spread[-2] or abs(targets.mean[-2]) or 1.0)
         self.can_end = bool(targets.high[-1])
+        # Where every step pays the same and episodes end, a bonus for novelty would only pay for failing.
+        constant = abs(targets.mean[-2])
+        self.reward_scale = float(targets.spread[-2] or (constant * (not self.can_end) if constant else 1.0))
 
     def inputs(self, observations: Tensor, actions: Tensor) -> Tensor:
         if self._choices is not None:

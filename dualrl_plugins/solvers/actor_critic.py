@@ -220,7 +220,7 @@ class ActorCritic(Planner):
         if self._bound is not None:
             divergence = kl(distribution, self.q.forward(features, fast=True)).mean()
             loss = loss + self.multiplier.penalty(divergence, self._bound)
-        self._actor_adam.descend(loss, self.context.rate(ACTOR_RATE))
+        self._actor_adam.descend(loss, self.context.rate(ACTOR_RATE * self.context.unrest))
 
     # Using and saving
 

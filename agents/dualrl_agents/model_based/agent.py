@@ -24,6 +24,7 @@ from dualrl_plugins.solvers.planner import Planner
 
 P = TypeVar("P", bound=Part)
 LEAST_REFILL = 1000  # rows that an agent loaded without its data collects before its networks learn again
+SETTLING_SHARE, LEAST_SETTLING, LEAST_UNREST = 0.3, 60, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +156,7 @@ class ModelBasedAgent(Agent):
         self._update_context()
         self.model.stale = False
         if not self.planner.tabular:
-            self.context.period = self._period()
+            self.context.period, self.context.unrest = self._period(), self._unrest()
         if self.planner.acts_with_model:
             self._planned_with = self.rng.bit_generator.state
         self.model.fit()
@@ -169,6 +170,13 @@ class ModelBasedAgent(Agent):
             return period
         refilling = len(self.replay) < min(self.context.n_observed, self.options.buffer_size, LEAST_REFILL)
         return 0 if refilling else max(period, self.n_envs)
+
+    def _unrest(self) -> float:
+        """The user gets the last policy, so it should have settled, and stopped seeking what is new."""
+        settling = SETTLING_SHARE * (self._total_timesteps - self._num_timesteps_at_start)
+        if not self.online or settling < LEAST_SETTLING:
+            return 1.0
+        return min(max((self._total_timesteps - self.num_timesteps) / settling, LEAST_UNREST), 1.0)
 
     def _update_context(self) -> None:
         context = self.context
