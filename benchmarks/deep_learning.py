@@ -30,7 +30,7 @@ TASKS = {
     "swing-up": task(SWING_UP, 2400, 200, 5, goal=160),
     "sparse": task(SWING_UP, 4000, 500, 5, goal=100, sparse=True, action_cost=0.2),
     "pusher": task("Pusher-v5", 20_000, 2500, 20, goal=-30, seeds=3),
-    "cheetah": task("HalfCheetah-v5", 30_000, 2500, 3, goal=4000, seeds=3),
+    "cheetah": task("HalfCheetah-v5", 15_000, 2500, 3, goal=4000, seeds=3),
 }
 METHODS = {
     "cdpo": {"agent": "cdpo"},
@@ -49,7 +49,7 @@ ABLATIONS = {
     "eta-0.05": {"eta": 0.05},
     "unconstrained": {"eta": 100},
 }
-# Model-free baselines get at least twice the steps on the small tasks, so that "half of SAC's" can be checked.
+# Model-free baselines get more steps on the small tasks, so that their steps to the goal can be compared.
 MODEL_FREE_STEPS = {"pendulum": 3200, "inverted": 3000, "swing-up": 4800}
 MODEL_BASED_STEPS = {"pusher": 10_000, "cheetah": 10_000}  # for all but CDPO, to fit the budget
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from dualrl_plugins import registry
 from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.environments import discretized, make_env
 from dualrl_plugins.evaluation import evaluate, exact_returns
 from dualrl_plugins.plots.curves import curves_figure
 from dualrl_plugins.plots.posterior import posterior_figure
 from dualrl_plugins.plots.style import save_figure
 from dualrl_plugins.plots.values import value_figure
-from dualrl_plugins.runs.envs import discretized, make_env
 from dualrl_plugins.sweeps.statistics import estimate
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve

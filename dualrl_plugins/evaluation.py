@@ -10,6 +10,7 @@ from tqdm import trange
 
 from dualrl_plugins.checks import check_count
 from dualrl_plugins.data.conform import time_limit
+from dualrl_plugins.environments import make_env
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
 
@@ -47,7 +48,7 @@ class Evaluation:
 
 def evaluate(
     model: Any,
-    env: gym.Env,
+    env: gym.Env | str,
     n_episodes: int = 10,
     *,
     seed: int = 0,
@@ -59,6 +60,8 @@ def evaluate(
 
     By default that is the env's time limit, or 10,000 steps where it has none.
     """
+    if isinstance(env, str):
+        env = make_env(env)
     check_fit(model, env)
     n_episodes, seed = check_count("episodes", n_episodes), check_count("seed", seed, least=0)
     limit = check_count("max_steps", (time_limit(env) or LONGEST_EPISODE) if max_steps is None else max_steps)

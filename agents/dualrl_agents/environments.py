@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
-from dualrl_plugins.registry import register_envs
+from dualrl_plugins.environments import as_env
 from dualrl_plugins.replay import Transitions, map_leaves
 
 
@@ -51,9 +51,7 @@ class SingleEnv(DummyVecEnv):
 
 
 def as_vec_env(env: gym.Env | VecEnv | str) -> VecEnv:
-    if isinstance(env, str):
-        register_envs()
-        env = gym.make(env)
+    env = as_env(env)
     if isinstance(env, gym.Env):
         return SingleEnv(env)
     if not isinstance(env, VecEnv):

@@ -36,7 +36,7 @@ def evaluate(
     """
     from dualrl_plugins import evaluation
     from dualrl_plugins.data.dataset import Dataset
-    from dualrl_plugins.runs.envs import describe_env
+    from dualrl_plugins.environments import describe_env
     from dualrl_plugins.runs.saved import env_for, load_model
     from dualrl_plugins.runs.settings import parse_columns, parse_pairs
 

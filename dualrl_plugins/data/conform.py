@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 
 from dualrl_plugins.data.fields import Field, refuse_rows, row_shapes
-from dualrl_plugins.registry import register_envs
 from dualrl_plugins.spaces import Indexer, is_finite
 
 ROUNDING = 1e-5  # how far, relative to its size, a bound may be crossed by a value that was stored rounded
@@ -95,14 +94,6 @@ def choose_space(
     if own is not None and is_finite(own) and is_finite(wanted) and Indexer(own).size != Indexer(wanted).size:
         raise ValueError(f"The dataset was made for {own}, not for {wanted}.")
     return wanted
-
-
-def as_env(env: Any) -> Any:
-    """The environment that an id names, or `env` itself."""
-    if isinstance(env, str):
-        register_envs()
-        return gymnasium.make(env)
-    return env
 
 
 def env_spaces(env: Any) -> tuple[spaces.Space, spaces.Space]:

@@ -12,11 +12,12 @@ from gymnasium.spaces import Space
 
 from dualrl_plugins.checks import check_number
 from dualrl_plugins.data import collect, episodes, formats
-from dualrl_plugins.data.conform import as_env, choose_space, env_spaces
+from dualrl_plugins.data.conform import choose_space, env_spaces
 from dualrl_plugins.data.fields import Field, Fields, join, take
 from dualrl_plugins.data.formats.columns import ColumnMap
 from dualrl_plugins.data.replay import read_replay_buffer
 from dualrl_plugins.data.validation import OBSERVED, PER_ROW, validate
+from dualrl_plugins.environments import as_env
 
 AMBIGUOUS = (
     "This data does not tell time-outs from terminations. Pass the env that made it, whose time limit "

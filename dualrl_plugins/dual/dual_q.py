@@ -20,9 +20,9 @@ LEAST_ALPHA = 1e-4  # in value units
 # Online, the env corrects what Q overrates. A discrete π jumps with Q, and only α holds it near the data.
 ALPHA_PER_GAIN = {
     "continuous": {"online": 0.02, "dense": 0.1, "sparse": 0.1},
-    "discrete": {"online": 0.3, "dense": 0.1, "sparse": 8.0},
+    "discrete": {"online": 1.0, "dense": 0.1, "sparse": 8.0},
 }
-TARGET_RATE = 0.02
+TARGET_RATE = 0.1
 WIDE_UPDATES = 2000  # online, π starts wide, or Q never sees the actions that it has ruled out
 LOG_STD = -1.4
 SATURATION_WEIGHT = 0.01

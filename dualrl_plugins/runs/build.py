@@ -11,8 +11,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 
 from dualrl_plugins import registry
 from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.environments import make_env
 from dualrl_plugins.runs.config import RunConfig, agent_factory, agent_settings
-from dualrl_plugins.runs.envs import make_env
 from dualrl_plugins.runs.settings import Settings
 from dualrl_plugins.spaces import is_finite
 from dualrl_plugins.tracking.base import Logger

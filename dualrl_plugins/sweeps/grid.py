@@ -71,7 +71,7 @@ def expand(config: Settings, out: Path) -> list[Job]:
 
 def check_runs(runs: list[Settings]) -> None:
     """Refuse unknown agents, settings and envs, which `expand` lets through because this loads torch."""
-    from dualrl_plugins.runs.envs import make_env
+    from dualrl_plugins.environments import make_env
 
     configs = [RunConfig.of(settings) for settings in one_of_each_kind(runs)]
     for env, arguments in {(config.env, json.dumps(config.env_args)) for config in configs}:

@@ -12,10 +12,10 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from dualrl_plugins import registry
 from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.environments import make_env
 from dualrl_plugins.hookspecs import Factory
 from dualrl_plugins.runs.build import default_policy
 from dualrl_plugins.runs.config import agent_settings
-from dualrl_plugins.runs.envs import make_env
 from dualrl_plugins.testing.faults import during, require
 from dualrl_plugins.testing.problems import lake, sliders
 from dualrl_plugins.testing.trials import Trial, accepted, check_repeats, probes, require_same, snapshot

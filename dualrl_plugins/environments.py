@@ -1,17 +1,23 @@
 """Envs from their ids."""
 
+from typing import Any
+
 import gymnasium as gym
 
 from dualrl_plugins import registry
-from dualrl_plugins.runs.settings import Settings
 
 
-def make_env(env_id: str, arguments: Settings | None = None) -> gym.Env:
+def make_env(env_id: str, arguments: dict[str, Any] | None = None) -> gym.Env:
     registry.register_envs()
     try:
         return gym.make(env_id, **arguments or {})
     except (gym.error.Error, TypeError) as error:
         raise ValueError(f"Cannot make the env {env_id!r}: {error}") from error
+
+
+def as_env(env: Any) -> Any:
+    """The env that an id names, or `env` itself."""
+    return make_env(env) if isinstance(env, str) else env
 
 
 def describe_env(env: gym.Env) -> str:
