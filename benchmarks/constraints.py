@@ -1,18 +1,19 @@
 """DualV within a budget on Pendulum-v1, where a step costs its squared torque as a share of the largest.
 
-    python benchmarks/constraints.py [--budgets 5 8 11] [--seeds 3] [--updates 20000]
+    python benchmarks/constraints.py OUT [--budgets 5 8 11] [--seeds 3] [--updates 20000]
 
-Costs and returns are discounted totals over 1,000 episodes of the sampled policy.
+Costs and returns are discounted totals over 1,000 episodes of the sampled policy. Finished runs in OUT are
+skipped.
 """
 
 import argparse
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from dualrl_agents import DualV
-from dualrl_plugins import Dataset
+from dualrl_plugins import Dataset, sweep
 
 GAMMA, EPISODE = 0.99, 600  # long enough for the discount to have run out
 
@@ -58,18 +59,32 @@ def measured(agent, episodes=1000):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
     parser.add_argument("--budgets", type=float, nargs="+", default=[5, 8, 11])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--updates", type=int, default=20_000)
     arguments = parser.parse_args()
-    torch.set_num_threads(1)
-    dataset = logged_data()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    if not (path := arguments.out / "pendulum.npz").exists():
+        logged_data().save(path)
+    config = {
+        "agent": "dual-v",
+        "env": "Pendulum-v1",
+        "dataset": str(path),
+        "gamma": GAMMA,
+        "eval_episodes": 0,
+    }
+    config |= {
+        "timesteps": arguments.updates,
+        "seeds": arguments.seeds,
+        "grid": {"budget": arguments.budgets},
+    }
+    results = sweep(config, arguments.out, report=False)
+    if results.failures:
+        raise SystemExit(results.failures[0].error)
     print("| Budget | Seed | Cost | The critic's estimate | Return | Shadow price |\n" + "|---" * 6 + "|")
-    for seed in range(arguments.seeds):
-        for budget in arguments.budgets:
-            agent = DualV("MlpPolicy", "Pendulum-v1", dataset=dataset, budget=budget, gamma=GAMMA, seed=seed)
-            earned, spent = measured(agent.learn(arguments.updates))
-            cells = (
-                f"{spent:.1f} | {agent.expected_costs[0]:.1f} | {earned:.0f} | {agent.shadow_prices[0]:.1f}"
-            )
-            print(f"| {budget:g} | {seed} | {cells} |", flush=True)
+    for run in results.runs:
+        agent = DualV.load(run.folder.path / "model.zip")
+        earned, spent = measured(agent)
+        cells = f"{spent:.1f} | {agent.expected_costs[0]:.1f} | {earned:.0f} | {agent.shadow_prices[0]:.1f}"
+        print(f"| {agent.options.budget:g} | {run.seed} | {cells} |", flush=True)

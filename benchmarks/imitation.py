@@ -4,8 +4,8 @@
     python benchmarks/imitation.py mixed OUT --data FOLDER --mujoco FOLDER
 
 `--data` holds imitation_cartpole.npz and imitation_pendulum.npz (the test rollouts of the `imitation`
-library) and pendulum_replay.npz; `--mujoco` the files of mujoco_data.py. Each seed draws its own episodes
-from the longest ones. Finished runs in OUT are skipped.
+library) and pendulum_replay.npz; `--mujoco` the files of mujoco_data.py. Each seed draws its own
+episodes. Finished runs in OUT are skipped.
 """
 
 import argparse
@@ -26,10 +26,11 @@ def mountain_car_expert():
     return Dataset.collect("MountainCar-v0", lambda observation: 2 * int(observation[1] >= 0), 6000)
 
 
-def draw(expert, count, seed):
-    lengths = expert.episode_lengths()
-    complete = np.flatnonzero(expert.truncations[expert.episode_ends][:-1] | (lengths.max() < 200))
-    return expert.episodes(np.random.default_rng(seed).permutation(complete)[:count])
+def draw(env_id, expert, count, seed):
+    """Episodes that last to the time limit or, if there are none, that terminate."""
+    full = expert.episode_lengths()[:-1] >= gym.spec(env_id).max_episode_steps
+    whole = np.flatnonzero(full if full.any() else expert.terminations[expert.episode_ends][:-1])
+    return expert.episodes(np.random.default_rng(seed).permutation(whole)[:count])
 
 
 def cloned_return(env_id, demonstrations, updates, episodes, seed):
@@ -81,7 +82,7 @@ def scarce(arguments, seeds):
     print("| Env | Expert | Episodes | ILQ | Cloning |\n" + "|---" * 5 + "|")
     for env, expert, counts in cases:
         for count in counts:
-            drawn = [(draw(expert, count, seed), seed) for seed in seeds]
+            drawn = [(draw(env, expert, count, seed), seed) for seed in seeds]
             ours = [ilq_return(arguments, env, *each) for each in drawn]
             cloned = [
                 cloned_return(env, data, arguments.updates, arguments.episodes, seed) for data, seed in drawn
@@ -90,17 +91,17 @@ def scarce(arguments, seeds):
 
 
 def mixed(arguments, seeds):
-    pendulum, cheetah = "Pendulum-v1", "HalfCheetah-v5"
-    cases = [
-        (pendulum, arguments.data / "imitation_pendulum.npz", arguments.data / "pendulum_replay.npz"),
-        (cheetah, arguments.mujoco / f"{cheetah}_medium.npz", arguments.mujoco / f"{cheetah}_replay.npz"),
-    ]
+    cases = {
+        "Pendulum-v1": [arguments.data / f"{name}.npz" for name in ("imitation_pendulum", "pendulum_replay")]
+    }
+    for env in ("HalfCheetah-v5", "Hopper-v5"):
+        cases[env] = [arguments.mujoco / f"{env}_{kind}.npz" for kind in ("medium", "replay")]
     print("| Env | Expert | Mediocre data | ILQ | With supplementary data |\n" + "|---" * 5 + "|")
-    for env, *paths in cases:
-        expert, mediocre = (Dataset.load(path, env) for path in paths)
+    for env in arguments.envs or cases:
+        expert, mediocre = (Dataset.load(path, env) for path in cases[env])
         other = Dataset.concatenate([mediocre, Dataset.collect(env, None, 10_000)])
         returns = [
-            [ilq_return(arguments, env, draw(expert, 1, seed), seed, data) for seed in seeds]
+            [ilq_return(arguments, env, draw(env, expert, 1, seed), seed, data) for seed in seeds]
             for data in (None, other)
         ]
         show(env, *(round(data.episode_returns().mean()) for data in (expert, mediocre)), *returns)
@@ -112,6 +113,7 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--mujoco", type=Path)
+    parser.add_argument("--envs", nargs="+", help="which of the mixed suite's to run")
     parser.add_argument("--updates", type=int, default=20_000)
     parser.add_argument("--episodes", type=int, default=50)
     parser.add_argument("--seeds", type=int, default=5)

@@ -44,8 +44,8 @@ DQN |= {"gradient_steps": 128, "target_update_interval": 10, "exploration_fracti
 DQN |= {"exploration_final_eps": 0.04, "policy_kwargs": {"net_arch": [256, 256]}}
 ONLINE = [
     ("Pendulum-v1", -200, {"agent": "dual-q", "timesteps": 2800, "eval_every": 200}),
-    ("Pendulum-v1", -200, {"agent": "sb3:sac", "learning_rate": 1e-3, "timesteps": 4000, "eval_every": 200}),
-    ("CartPole-v1", 475, {"agent": "dual-q", "timesteps": 15_000, "eval_every": 1000}),
+    ("Pendulum-v1", -200, {"agent": "sb3:sac", "learning_rate": 1e-3, "timesteps": 3600, "eval_every": 200}),
+    ("CartPole-v1", 475, {"agent": "dual-q", "timesteps": 10_000, "eval_every": 500}),
     ("CartPole-v1", 475, DQN | {"timesteps": 50_000, "eval_every": 1000}),
 ]
 

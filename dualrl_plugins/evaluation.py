@@ -9,7 +9,8 @@ from gymnasium import spaces
 from tqdm import trange
 
 from dualrl_plugins.checks import check_count
-from dualrl_plugins.data.conform import time_limit
+from dualrl_plugins.data.conform import as_box, time_limit
+from dualrl_plugins.data.fields import in_chunks
 from dualrl_plugins.environments import make_env
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
@@ -88,16 +89,23 @@ def check_fit(model: Any, env: gym.Env) -> None:
 
 
 def _fits(ours: spaces.Space, theirs: spaces.Space) -> bool:
-    """Whether two spaces agree but for bounds, which a model may have inferred from data, or image axes."""
+    """Whether two spaces agree but for image axes, or for dtypes and bounds, which may be inferred."""
     if isinstance(ours, spaces.Dict) and isinstance(theirs, spaces.Dict):
         return ours.keys() == theirs.keys() and all(_fits(ours[key], theirs[key]) for key in ours)
     if isinstance(ours, spaces.Box) and isinstance(theirs, spaces.Box):
         return sorted(ours.shape) == sorted(theirs.shape)
+    if type(ours) is type(theirs) and isinstance(ours, spaces.Discrete | spaces.MultiDiscrete):
+        return np.array_equal(as_box(ours)[:2], as_box(theirs)[:2])
     return ours == theirs
 
 
 def exact_model(env: gym.Env) -> TabularMDP | None:
-    """The model of the states and actions that `env` shows, if it has one."""
+    """The model of the states and actions that `env` shows, if it has one and no wrapper transforms it."""
+    layer = env
+    while isinstance(layer, gym.Wrapper):
+        if isinstance(layer, gym.ObservationWrapper | gym.ActionWrapper | gym.RewardWrapper):
+            return None
+        layer = layer.env
     try:
         mdp = TabularMDP.from_env(env)
     except ValueError:
@@ -109,10 +117,9 @@ def exact_model(env: gym.Env) -> TabularMDP | None:
 def policy_table(model: Any, deterministic: bool = True) -> np.ndarray:
     """π(a|s) of a model with Discrete spaces, shape (S, A)."""
     states = np.arange(model.observation_space.n)
-    chunks = np.array_split(states, len(states) // 1024 + 1)  # a network reads each state as a one-hot row
     if not deterministic:
-        return np.concatenate([model.action_probabilities(chunk) for chunk in chunks])
-    actions = np.concatenate([model.predict(chunk, deterministic=True)[0] for chunk in chunks])
+        return in_chunks(model.action_probabilities, states)
+    actions = in_chunks(lambda chunk: model.predict(chunk, deterministic=True)[0], states)
     return np.eye(model.action_space.n)[actions]
 
 

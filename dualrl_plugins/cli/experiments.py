@@ -84,19 +84,15 @@ def train(
         "dataset": dataset,
         "policy": policy,
         "out": out,
-    }
-    named |= {
         "timesteps": timesteps and settings.parse_value(timesteps),
         "seed": seed and settings.parse_value(seed),
-    }
-    tables = {
         "env_args": settings.parse_pairs(env_args or []),
         "columns": settings.parse_columns(columns or []),
+        "wandb": wandb,
+        "loggers": loggers,
     }
-    given = settings.merge(settings.read_settings(config or {}), flags)
-    for key, value in (named | tables | {"wandb": wandb, "loggers": loggers}).items():
-        if value not in (None, {}, []):
-            given = settings.merge(given, {key: value})
+    named = {key: value for key, value in named.items() if value not in (None, {}, [])}
+    given = settings.merge(settings.read_settings(config or {}), flags, named)
     try:
         result = training.train(given, resume=resume, progress_bar=watched())
     except Interrupted as stop:

@@ -144,11 +144,11 @@ def _each(field: Field, space: spaces.Space) -> Any:
     return field.tolist() if isinstance(space, spaces.Discrete) else field
 
 
-def _cost_rows(costs: dict[Any, np.ndarray], *shape: int) -> np.ndarray | None:
+def _cost_rows(costs: dict[int, np.ndarray], n_steps: int) -> np.ndarray | None:
     """The costs as an array. A step that reported none cost nothing."""
     if not costs:
         return None
-    rows = np.zeros((*shape, *next(iter(costs.values())).shape))
+    rows = np.zeros((n_steps, *next(iter(costs.values())).shape))
     for index, cost in costs.items():
         rows[index] = cost
     return rows

@@ -62,10 +62,8 @@ class BaselinesStepper:
         self._observe(shown)
         arrivals, truncated = _copy(self.observations), np.zeros(len(infos), bool)
         for index in np.flatnonzero(ended):
-            final, truncated[index] = (
-                infos[index]["terminal_observation"],
-                infos[index].get("TimeLimit.truncated", False),
-            )
+            final = infos[index]["terminal_observation"]
+            truncated[index] = infos[index].get("TimeLimit.truncated", False)
             _put(arrivals, index, self.normaliser.unnormalize_obs(final) if self.normaliser else final)
         known = [info["cost"] for info in infos if "cost" in info]
         costs = [info.get("cost", np.zeros_like(known[0])) for info in infos] if known else None

@@ -8,6 +8,7 @@ import numpy as np
 Field = Any  # an array, or for Dict spaces a dict of fields
 Fields = dict[str, Any]  # fields by name, with the spaces and other facts about the whole
 CHUNK_ELEMENTS = 1 << 18
+CHUNK_ROWS = 1024
 
 
 def map_field(function: Callable[..., Any], *fields: Field) -> Field:
@@ -48,6 +49,11 @@ def count_rows(field: Field) -> int:
 
 def row_shapes(field: Field) -> Any:
     return map_field(lambda array: array.shape[1:], field)
+
+
+def in_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+    """`function(rows)`, a part at a time, for a function that widens each row, as a one-hot input does."""
+    return np.concatenate([function(chunk) for chunk in np.array_split(rows, len(rows) // CHUNK_ROWS + 1)])
 
 
 def rows_where(test: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:

@@ -33,15 +33,20 @@ class Outcomes:
         return cls(pairs.astype(int), chances, next_states.astype(int), rewards, ends.astype(bool), noise)
 
     @classmethod
+    def from_toy_text(cls, table: Any) -> "Outcomes":
+        """From Gymnasium's `P[state][action]`, which lists (probability, next state, reward, terminated)."""
+        n_states, n_actions = len(table), len(table[0])
+        listed = (table[state][action] for state in range(n_states) for action in range(n_actions))
+        return cls.from_rows([(pair, *outcome) for pair, row in enumerate(listed) for outcome in row])
+
+    @classmethod
     def from_env(cls, env: Any, mdp: "TabularMDP") -> "Outcomes":
         """The env's own outcomes, or its toy-text `P`, or failing those what its model `mdp` tells."""
         env = getattr(env, "unwrapped", env)
         if isinstance(getattr(env, "outcomes", None), cls):
             return env.outcomes
-        pairs = range(mdp.n_states * mdp.n_actions)
         if hasattr(env, "P"):
-            listed = (env.P[pair // mdp.n_actions][pair % mdp.n_actions] for pair in pairs)
-            return cls.from_rows([(pair, *outcome) for pair, row in enumerate(listed) for outcome in row])
+            return cls.from_toy_text(env.P)
         moves, ending = mdp.transitions.tocoo(), np.flatnonzero(mdp.terminations)
         rewards, chances = mdp.rewards.ravel(), mdp.terminations.ravel()
         going_on = [moves.row, moves.data, moves.col, rewards[moves.row], np.zeros(moves.nnz)]

@@ -18,11 +18,11 @@ class DictRows(dict):
             part[index] = observation[key]
 
 
-def allocate(space: spaces.Space, *shape: int) -> Field:
+def allocate(space: spaces.Space, n_rows: int) -> Field:
     if isinstance(space, spaces.Dict):
-        return DictRows({key: allocate(part, *shape) for key, part in space.items()})
+        return DictRows({key: allocate(part, n_rows) for key, part in space.items()})
     low, _, dtype = as_box(space)
-    return np.zeros((*shape, *low.shape), dtype)
+    return np.zeros((n_rows, *low.shape), dtype)
 
 
 def as_rows(batch: Any) -> Field:

@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from dualrl_plugins.data.fields import count_rows, take
+from dualrl_plugins.data.fields import CHUNK_ROWS, count_rows, in_chunks, take
 from dualrl_plugins.nn.scaling import make_scaler
 from dualrl_plugins.replay import as_tensors
 from dualrl_plugins.spaces import is_finite
 
 CPU = torch.device("cpu")
-CHUNK = 1024
 WIDEST = 64  # wider inputs, such as images, are projected at random to this many columns
 CATEGORY_SIZE = 2.0  # so that two categories lie further apart than any two steps that count as alike
 MOST_WAVES, ROWS_PER_WAVE, MOST_FITTED_ROWS = 512, 4, 20_000
@@ -31,8 +30,8 @@ class Encoder:
             self._projection = torch.tensor(rng.standard_normal((width, WIDEST), np.float32) / WIDEST**0.5)
 
     def __call__(self, elements: Any) -> np.ndarray:
-        firsts = range(0, count_rows(elements), CHUNK)
-        return np.concatenate([self._encode(take(elements, slice(row, row + CHUNK))) for row in firsts])
+        firsts = range(0, count_rows(elements), CHUNK_ROWS)
+        return np.concatenate([self._encode(take(elements, slice(row, row + CHUNK_ROWS))) for row in firsts])
 
     def _encode(self, elements: Any) -> np.ndarray:
         scaled = self._scaler(as_tensors(elements, CPU))
@@ -76,8 +75,7 @@ class Regression:
         self._weights = basis @ (gains[best].T * moments)
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        chunks = np.array_split(inputs, len(inputs) // CHUNK + 1)
-        return np.concatenate([self._features(chunk) @ self._weights for chunk in chunks]) + self._mean
+        return in_chunks(lambda chunk: self._features(chunk) @ self._weights, inputs) + self._mean
 
     def _features(self, inputs: np.ndarray) -> np.ndarray:
         points = torch.from_numpy(inputs).float()

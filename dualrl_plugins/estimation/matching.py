@@ -97,14 +97,12 @@ class MatchedSteps:
         self._coordinates = Coordinates(observation_space)
         keys = self.keys(rows.observations, rows.actions)
         self._tree = KDTree(self._jittered(keys))
-        n_neighbours = int(
-            np.clip(n_rows**0.5 / 4, FEW_NEIGHBOURS, MOST_NEIGHBOURS)
-        )  # more average out noise
+        # More neighbours average out more noise.
+        n_neighbours = int(np.clip(n_rows**0.5 / 4, FEW_NEIGHBOURS, MOST_NEIGHBOURS))
         self._ranks = list(range(1, min(n_neighbours, n_rows) + 1))
         # The policy is in the data while it is no further from it than its loneliest rows are.
-        spacing = self.neighbours(keys[rng.permutation(n_rows)[:REACH_PROBES]])[0][:, :FEW_NEIGHBOURS].max(
-            axis=1
-        )
+        distances, _ = self.neighbours(keys[rng.permutation(n_rows)[:REACH_PROBES]])
+        spacing = distances[:, :FEW_NEIGHBOURS].max(axis=1)
         self.reach = np.clip(np.quantile(spacing, REACH_QUANTILE), 20 * JITTER, LONGEST_REACH)
 
         arrivals = self._coordinates.read(rows.next_observations, n_rows)

@@ -22,10 +22,8 @@ from dualrl_plugins.replay import Transitions
 N_PATHS = 256
 MOST_ROWS = 100_000
 NEGLIGIBLE_DISCOUNT, LONGEST_PATH = 0.005, 10_000
-VALUE_SAMPLES, VALUE_PENALTY = (
-    5_000,
-    np.array([1e-4]),
-)  # cross-validation would be misled by a path's likeness
+VALUE_SAMPLES = 5_000
+VALUE_PENALTY = np.array([1e-4])  # fixed, since steps of one path would mislead cross-validation
 MOST_CORRECTED = 4_096
 
 

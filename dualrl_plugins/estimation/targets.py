@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from dualrl_plugins.data.fields import count_rows, take
+from dualrl_plugins.data.fields import count_rows, in_chunks, take
 from dualrl_plugins.policies import Policy, TabularPolicy, draw_rows
 from dualrl_plugins.spaces import is_finite
 from dualrl_plugins.tabular.validation import check_sums, check_table
 
-CHUNK = 1024  # a network reads each discrete state as a one-hot row
 DRAWS = 4096  # for each state, from a model that can only be sampled
 
 
@@ -53,8 +52,7 @@ class Target:
 
     def probabilities(self, observations: np.ndarray) -> np.ndarray:
         """π(·|s) over Discrete actions."""
-        chunks = np.array_split(observations, len(observations) // CHUNK + 1)
-        return np.concatenate([self._chances(chunk) for chunk in chunks])
+        return in_chunks(self._chances, observations)
 
     @contextmanager
     def seeded(self) -> Iterator[None]:

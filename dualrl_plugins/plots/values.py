@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from dualrl_plugins.data.fields import in_chunks
 from dualrl_plugins.evaluation import exact_model, policy_table
 from dualrl_plugins.plots.style import COLOURS, panels
 from dualrl_plugins.tabular.solve import solve
@@ -23,12 +24,7 @@ def value_figure(agent: Any, env: gym.Env | None, title: str | None = None) -> "
     """What can be drawn of an agent with `values`. None unless its states are numbered, or span a plane."""
     space, grid = agent.observation_space, None if env is None else _state_grid(env.unwrapped)
     if isinstance(space, spaces.Discrete):
-        states = np.arange(space.n) + space.start
-        maps = {
-            LEARNED: np.concatenate(
-                [agent.values(part) for part in np.array_split(states, space.n // 1024 + 1)]
-            )
-        }
+        maps = {LEARNED: in_chunks(agent.values, np.arange(space.n) + space.start)}
         if env is not None and (mdp := exact_model(env)):
             achieved = mdp.evaluate(policy_table(agent), agent.gamma)
             maps = {OPTIMAL: solve(mdp, agent.gamma).values, **maps, ACHIEVED: achieved}
@@ -47,9 +43,8 @@ def value_figure(agent: Any, env: gym.Env | None, title: str | None = None) -> "
 def _state_grid(env: Any) -> Grid | None:
     if hasattr(env, "state_grid"):
         return env.state_grid
-    shape: Any = (
-        (env.nrow, env.ncol) if hasattr(env, "nrow") else getattr(env, "shape", ())
-    )  # toy-text worlds
+    # Gymnasium's toy-text worlds give their size in one of two ways.
+    shape: Any = (env.nrow, env.ncol) if hasattr(env, "nrow") else getattr(env, "shape", ())
     if len(shape) != 2:
         return None
     return {"row": np.arange(shape[0] + 1) - 0.5, "column": np.arange(shape[1] + 1) - 0.5}

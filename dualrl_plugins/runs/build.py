@@ -14,6 +14,7 @@ from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.environments import make_env
 from dualrl_plugins.runs.config import RunConfig, agent_factory, agent_settings
 from dualrl_plugins.runs.settings import Settings
+from dualrl_plugins.runs.sources import DATA
 from dualrl_plugins.spaces import is_finite
 from dualrl_plugins.tracking.base import Logger
 
@@ -56,7 +57,7 @@ def agent_arguments(config: RunConfig) -> Settings:
     known = agent_settings(agent_factory(config.agent))
     if config.dataset is not None and known and "dataset" not in known:
         raise ValueError(f"{config.agent} learns online only, and takes no dataset.")
-    data = {name: load_dataset(getattr(config, name), config) for name in ("dataset", "supplementary")}
+    data = {name: load_dataset(getattr(config, name), config) for name in DATA}
     return arguments | {name: dataset for name, dataset in data.items() if dataset is not None}
 
 

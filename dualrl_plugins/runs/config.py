@@ -121,6 +121,7 @@ def agent_settings(factory: Factory) -> set[str]:
         parameters = inspect.signature(function).parameters.values()
         names |= {item.name for item in parameters if item.kind is not item.VAR_KEYWORD}
         passes_on = any(item.kind is item.VAR_KEYWORD for item in parameters)
+        # In `Agent.__init__`, known by these two names, the remaining keywords are the options.
         if not passes_on or (options and {"dataset", "observation_space"} <= names):
             return {name for name in names if name != "self" and not name.startswith("_")}
     return set()

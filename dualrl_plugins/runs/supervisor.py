@@ -56,18 +56,21 @@ class Supervisor(BaseCallback):
     def _on_training_start(self) -> None:
         self._plan()
         self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
-        self._started = time.perf_counter(), time.process_time()
+        self._start_clocks()
 
     def _on_training_end(self) -> None:
+        self._stop_clocks()
+
+    def _start_clocks(self) -> None:
+        self._started = time.perf_counter(), time.process_time()
+
+    def _stop_clocks(self) -> None:
         wall, cpu = time.perf_counter() - self._started[0], time.process_time() - self._started[1]
         self._spent = self._spent[0] + wall, self._spent[1] + cpu
 
     def _plan(self) -> None:
-        step, log_every, eval_every = (
-            self.model.num_timesteps,
-            self.config.log_every or 1,
-            self.config.eval_every,
-        )
+        step = self.model.num_timesteps
+        log_every, eval_every = self.config.log_every or 1, self.config.eval_every
         self._next_eval = (step // eval_every + 1) * eval_every if eval_every else float("inf")
         self._next_row = min((step // log_every + 1) * log_every, self._next_eval)
 
@@ -75,7 +78,7 @@ class Supervisor(BaseCallback):
         row_due, save_due = self.num_timesteps >= self._next_row, time.monotonic() >= self._next_checkpoint
         if not (row_due or save_due or self.stop_signal) or self.num_timesteps >= self.config.timesteps:
             return True
-        self._on_training_end()  # what follows is not learning, so the clocks stop
+        self._stop_clocks()  # what follows is not learning
         if row_due:
             self.dump(self.config.eval_episodes if self.num_timesteps >= self._next_eval else 0)
             self._plan()
@@ -85,7 +88,7 @@ class Supervisor(BaseCallback):
             if self.folder is not None and can_resume(self.model):
                 self._checkpoint(self.folder)
             self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
-        self._started = time.perf_counter(), time.process_time()
+        self._start_clocks()
         return True
 
     def _stop(self, signal_number: int) -> None:

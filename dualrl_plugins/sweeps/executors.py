@@ -13,12 +13,12 @@ from dualrl_plugins.runs.settings import Settings
 from dualrl_plugins.sweeps.grid import check_runs, one_of_each_kind
 from dualrl_plugins.sweeps.worker import Failure, Pool, attempt
 
-Outcomes = Generator[tuple[str, Failure], None, None]
+Endings = Generator[tuple[str, Failure], None, None]
 
 _pools: dict[str, Pool] = {}  # on a Dask worker, one for each sweep that it serves
 
 
-def in_this_process(runs: list[Settings], threads: int) -> Outcomes:
+def in_this_process(runs: list[Settings], threads: int) -> Endings:
     from threadpoolctl import threadpool_limits
 
     check_runs(runs)
@@ -28,7 +28,7 @@ def in_this_process(runs: list[Settings], threads: int) -> Outcomes:
         yield settings["out"], failure
 
 
-def on_this_machine(runs: list[Settings], threads: int, workers: int) -> Outcomes:
+def on_this_machine(runs: list[Settings], threads: int, workers: int) -> Endings:
     pool, executor = Pool(threads), ThreadPoolExecutor(workers)
     try:
         # Checking needs torch. The workers load it anyway, all at once, so this process is spared that.
@@ -43,7 +43,7 @@ def on_this_machine(runs: list[Settings], threads: int, workers: int) -> Outcome
         executor.shutdown(cancel_futures=True)
 
 
-def on_cluster(runs: list[Settings], threads: int, scheduler: str) -> Outcomes:
+def on_cluster(runs: list[Settings], threads: int, scheduler: str) -> Endings:
     """Each thread of a Dask worker looks after one run at a time. Dask reassigns a lost worker's runs."""
     check_runs(runs)
     distributed, sweep_id = import_extra("distributed", "cluster"), uuid.uuid4().hex

@@ -33,11 +33,11 @@ def sweep(
     """Run all that a mapping or a TOML file describes. Finished runs are skipped, and others resumed.
 
     Args:
-        out: the folder for the runs, if the config names none.
+        out: the folder for the runs, in place of the config's.
         workers: how many local processes to use. By default they fill the cores. 0 uses this process.
         threads: how many each run may use.
         scheduler: the address of a Dask scheduler, whose workers must see `out` and the data.
-        metrics: what to compare, if the config does not say.
+        metrics: what to compare, in place of the config's.
         report: whether to write the table and the curves into `out`.
     """
     settings, threads = read_settings(config), check_count("threads", threads)
@@ -46,12 +46,11 @@ def sweep(
     workers = (
         max(usable_cores() // threads, 1) if workers is None else check_count("workers", workers, least=0)
     )
-    named, listed = settings.pop("out", None), settings.pop("metrics", [])
-    if not isinstance(metrics := metrics or listed, list | tuple) or not all(
-        isinstance(name, str) for name in metrics
-    ):
+    own_out, own_metrics = settings.pop("out", None), settings.pop("metrics", [])
+    out, metrics = out or own_out, metrics or own_metrics
+    if not isinstance(metrics, list | tuple) or not all(isinstance(name, str) for name in metrics):
         raise ValueError(f"metrics must be a list of names, not {metrics!r}.")
-    if not isinstance(out := out or named, str | os.PathLike):
+    if not isinstance(out, str | os.PathLike):
         raise ValueError("A sweep needs a folder for its runs: give --out, or `out` in its config.")
     out = Path(out).expanduser().absolute()
     jobs = expand(settings, out)
@@ -62,15 +61,15 @@ def sweep(
         key=lambda run: run["seed"],
     )
     if scheduler is not None:
-        outcomes = executors.on_cluster(pending, threads, scheduler)
+        endings = executors.on_cluster(pending, threads, scheduler)
     elif workers:
-        outcomes = executors.on_this_machine(pending, threads, workers)
+        endings = executors.on_this_machine(pending, threads, workers)
     else:
-        outcomes = executors.in_this_process(pending, threads)
+        endings = executors.in_this_process(pending, threads)
     done, failures = len(runs) - len(pending), {}
-    with closing(outcomes):
+    with closing(endings):
         for folder, failure in tqdm(
-            outcomes, total=len(runs), initial=done, unit="run", disable=not progress_bar
+            endings, total=len(runs), initial=done, unit="run", disable=not progress_bar
         ):
             failures[folder] = failure
             if report:
@@ -86,7 +85,8 @@ def _outcome(job: Job, failure: Failure) -> Run:
     folder, error = RunFolder(job.settings["out"]), None
     if (result := folder.read_result()) is None:
         failure = failure or {"error": f"Its worker and this machine do not share {folder.path}."}
-        write_text(folder.path / "error.txt", failure.get("traceback", error := failure["error"]))
+        error = failure["error"]
+        write_text(folder.path / "error.txt", failure.get("traceback", error))
     else:
         (folder.path / "error.txt").unlink(missing_ok=True)
     return Run(job.task, job.method, job.settings["seed"], folder, result, error)

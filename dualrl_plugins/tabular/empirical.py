@@ -57,9 +57,8 @@ class Counts:
     def means(self) -> tuple[sparse.csr_array, np.ndarray]:
         """The (S·A, S) transition chances and (S, A) mean rewards, which are 0 where there is no data."""
         per_visit = 1 / self.visits.clip(min=1)
-        return sparse.csr_array(
-            sparse.diags_array(per_visit.ravel()) @ self.successors
-        ), self.rewards * per_visit
+        chances = sparse.csr_array(sparse.diags_array(per_visit.ravel()) @ self.successors)
+        return chances, self.rewards * per_visit
 
     def same_steps(self, other: Self) -> bool:
         sums = (

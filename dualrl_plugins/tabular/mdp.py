@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dualrl_plugins.checks import check_gamma
+from dualrl_plugins.data.outcomes import Outcomes
 from dualrl_plugins.tabular.linear import discounted_sum, policy_chain
 from dualrl_plugins.tabular.validation import check_sums, check_table, check_transitions
 
@@ -54,24 +55,23 @@ class TabularMDP:
             )
         if getattr(env, "fickle_passenger", False):
             raise ValueError("Taxi's `P` leaves out the fickle passenger. Use fickle_passenger=False.")
-        n_states, n_actions = len(env.P), len(env.P[0])
-        outcomes = [
-            (state * n_actions + action, *outcome)
-            for state in range(n_states)
-            for action in range(n_actions)
-            for outcome in env.P[state][action]
-        ]
-        pair, chance, successor, reward, ends = np.array(outcomes, dtype=float).T
-        pair, goes_on = pair.astype(int), ends == 0
+        return cls.from_outcomes(
+            Outcomes.from_toy_text(env.P), (len(env.P), len(env.P[0])), env.initial_state_distrib
+        )
 
-        def expected(outcome: np.ndarray) -> np.ndarray:
-            return np.bincount(pair, chance * outcome, n_states * n_actions).reshape(n_states, n_actions)
+    @classmethod
+    def from_outcomes(cls, outcomes: Outcomes, shape: tuple[int, int], initial: ArrayLike) -> "TabularMDP":
+        """The model with `shape` (S, A) that averages over each pair's `outcomes`."""
+        pairs, chances, goes_on = outcomes.pairs, outcomes.probabilities, ~outcomes.terminations
+        n_states, n_pairs = shape[0], shape[0] * shape[1]
+
+        def expected(values: np.ndarray) -> np.ndarray:
+            return np.bincount(pairs, chances * values, n_pairs).reshape(shape)
 
         transitions = sparse.csr_array(
-            (chance[goes_on], (pair[goes_on], successor[goes_on].astype(int))),
-            shape=(n_states * n_actions, n_states),
+            (chances[goes_on], (pairs[goes_on], outcomes.next_states[goes_on])), shape=(n_pairs, n_states)
         )
-        return cls(transitions, expected(reward), env.initial_state_distrib, expected(~goes_on))
+        return cls(transitions, expected(outcomes.rewards), initial, expected(outcomes.terminations))
 
     def __repr__(self) -> str:
         return f"TabularMDP(n_states={self.n_states}, n_actions={self.n_actions})"

@@ -19,7 +19,8 @@ def check_table(
         length > 0 if isinstance(wanted, str) else length == wanted
         for length, wanted in zip(array.shape, shape, strict=True)
     ):
-        raise ValueError(f"{name} must have shape {str(shape).replace(chr(39), '')}, not {array.shape}.")
+        unquoted = str(shape).replace("'", "")
+        raise ValueError(f"{name} must have shape {unquoted}, not {array.shape}.")
     bad = ~np.isfinite(array) if signed else _not_a_mass(array)
     if bad.any():
         index = np.argwhere(bad)[0].tolist()

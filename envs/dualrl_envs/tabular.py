@@ -38,21 +38,9 @@ class TabularEnv(gymnasium.Env):
     @cached_property
     def mdp(self) -> "TabularMDP":
         """The exact model."""
-        from scipy.sparse import csr_array
+        from dualrl_plugins.tabular.mdp import TabularMDP  # SciPy is slow to import
 
-        from dualrl_plugins.tabular.mdp import TabularMDP
-
-        table, n_states = self.outcomes, len(self.initial)
-        going_on = table.probabilities * ~table.terminations
-        transitions = csr_array(
-            (going_on, (table.pairs, table.next_states)), shape=(n_states * self.n_actions, n_states)
-        )
-        transitions.eliminate_zeros()
-        rewards, terminations = (
-            np.bincount(table.pairs, table.probabilities * values).reshape(n_states, -1)
-            for values in (table.rewards, table.terminations)
-        )
-        return TabularMDP(transitions, rewards, self.initial, terminations)
+        return TabularMDP.from_outcomes(self.outcomes, (len(self.initial), self.n_actions), self.initial)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)

@@ -23,8 +23,8 @@ class TabularVectorEnv(VectorEnv):
         self.render_mode = self.single_env.render_mode
         self.single_observation_space = self.single_env.observation_space
         self.single_action_space = self.single_env.action_space
-        self.observation_space = batch_space(self.single_observation_space, num_envs)
-        self.action_space = batch_space(self.single_action_space, num_envs)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)

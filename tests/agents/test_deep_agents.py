@@ -165,3 +165,13 @@ def test_observations_of_any_shape_and_type(dtype, solver):
     agent = build(HUCRL, env, solver).learn(24)
     for given in (np.float32, np.float64):
         assert agent.predict(space.sample().astype(given))[0] in agent.action_space
+
+
+def test_unrest_falls_only_near_the_end_of_each_long_online_run():
+    agent, seen = build(replan_every=20, learning_starts=120), {}
+    fit = agent.model.fit
+    agent.model.fit = lambda: (seen.update({agent.num_timesteps: agent.context.unrest}), fit())
+    agent.learn(240).learn(40, reset_num_timesteps=False)
+    for step, unrest in seen.items():
+        assert unrest == pytest.approx(np.clip((240 - step) / 72, 0.05, 1) if step <= 240 else 1)
+    assert min(seen.values()) < 0.3 and max(seen) > 240

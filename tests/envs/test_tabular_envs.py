@@ -167,3 +167,7 @@ def test_bad_input_is_named():
         gym.make(CAR, bins=0)
     with pytest.raises(ValueError, match="finite"):
         gym.make(CAR).unwrapped.discretize([np.nan, 0])
+
+
+def test_a_vector_env_takes_a_whole_float_for_its_size():
+    assert gym.make_vec(CHAIN, num_envs=4.0).action_space.shape == (4,)

@@ -170,3 +170,23 @@ def test_optimism_is_strong_until_the_state_matters_to_the_reward(slope):
         for flag in (True, False)
     )
     assert ((hopeful - plain).mean() > rewards.std()) == (slope == 0)
+
+
+def test_optimism_falls_with_unrest(model, inputs, monkeypatch):
+    def bonus():
+        hopeful, plain = (
+            model.reference(flag).step(3 * inputs[0], inputs[1], None) for flag in (True, False)
+        )
+        return float((hopeful.rewards - plain.rewards).mean().detach())
+
+    restless = bonus()
+    monkeypatch.setattr(model.context, "unrest", 0.25)
+    assert 0 < bonus() == pytest.approx(restless / 4, rel=1e-3)
+
+
+def test_there_is_no_bonus_where_only_staying_alive_pays():
+    states, actions = np.random.default_rng(0).uniform(-1, 1, (2, 300, 1)).astype(np.float32)
+    data = Dataset(states, actions, np.ones(300), states + actions, terminations=states[:, 0] > 0.8)
+    model = CDPO("MlpPolicy", dataset=data, model=Ensemble(2, [16], 1), seed=0).learn(1).model
+    step = model.reference(True).step(torch.tensor(9 * states), torch.tensor(actions), None)
+    np.testing.assert_allclose(step.rewards.detach(), 1)

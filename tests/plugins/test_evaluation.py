@@ -6,7 +6,7 @@ import pytest
 from stable_baselines3 import DQN
 
 from dualrl_plugins import evaluate
-from dualrl_plugins.evaluation import LONGEST_EPISODE, exact_model, exact_returns, policy_table
+from dualrl_plugins.evaluation import LONGEST_EPISODE, check_fit, exact_model, exact_returns, policy_table
 
 
 def always(action, env, gamma=0.9):
@@ -37,9 +37,28 @@ def test_exact_returns_match_their_closed_forms():
     assert exact_returns(always(0, env), exact_model(env)) == pytest.approx((-10, -(1 - 0.9**13) / 0.1))
 
 
-def test_a_wrapper_that_changes_the_states_hides_the_model():
-    assert exact_model(gym.wrappers.FlattenObservation(gym.make("FrozenLake-v1"))) is None
+def test_a_wrapper_that_changes_the_problem_hides_the_model():
+    lake = gym.make("FrozenLake-v1")
+    for wrapped in (
+        gym.wrappers.FlattenObservation(lake),
+        gym.wrappers.TransformObservation(lake, lambda state: 15 - state, None),
+        gym.wrappers.TransformAction(lake, lambda action: 3 - action, None),
+        gym.wrappers.TransformReward(lake, lambda reward: 10 * reward),
+    ):
+        assert exact_model(gym.wrappers.RecordEpisodeStatistics(wrapped)) is None
+    assert exact_model(gym.wrappers.RecordEpisodeStatistics(lake)) is not None
     assert exact_model(gym.make("CartPole-v1")) is None
+
+
+def test_a_model_fits_an_env_whose_integers_are_narrower():
+    def with_states(sizes, **options):
+        states = gym.spaces.MultiDiscrete(sizes, **options)
+        return SimpleNamespace(observation_space=states, action_space=gym.spaces.Discrete(2))
+
+    check_fit(with_states([2, 3]), with_states([2, 3], dtype=np.int32))
+    for other in (with_states([3, 2]), with_states([2, 3, 1]), with_states([2, 3], start=[1, 0])):
+        with pytest.raises(ValueError, match="observation_space"):
+            check_fit(with_states([2, 3]), other)
 
 
 def test_stable_baselines_models_work_and_seeds_repeat():

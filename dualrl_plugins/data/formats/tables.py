@@ -59,10 +59,8 @@ def read_csv(path: Path, chosen: ColumnMap | None) -> Fields:
         )
         return pa.csv.open_csv(path, rows, layout, cells)
 
-    labels, mark = (
-        [str(place) for place in names_in(sources.get("episodes", []))],
-        "," if delimiter == ";" else ".",
-    )
+    labels = [str(place) for place in names_in(sources.get("episodes", []))]
+    mark = "," if delimiter == ";" else "."
     with reading(path):
         try:
             table = _plain_numbers(partial(batches, labels), labels) if mark == "." else None

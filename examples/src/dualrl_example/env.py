@@ -23,7 +23,7 @@ class Corridor(gymnasium.Env):
         return self._state, {}
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        left = bool(self.mdp.terminations[self._state, action])
-        if not left:
+        ended = bool(self.mdp.terminations[self._state, action])
+        if not ended:
             self._state = int(self._following[self._state, action])
-        return self._state, float(left), left, False, {}
+        return self._state, float(ended), ended, False, {}

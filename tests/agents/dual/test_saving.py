@@ -11,7 +11,7 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from dualrl_agents import ILQ, Agent, DualQ, DualV
-from dualrl_plugins import Dataset, archive, get
+from dualrl_plugins import Dataset, DualSolver, archive, get
 from dualrl_plugins.replay import map_leaves
 from dualrl_plugins.runs.saved import home_env, load_model
 
@@ -52,6 +52,28 @@ def test_saving_between_two_learn_calls_changes_nothing(tiny_agent, cls, kind, s
         agent.learn(6, reset_num_timesteps=False)
     assert_same_state(straight, paused)
     assert_same_state(straight, resumed)
+
+
+class Heavy(DualSolver):
+    velocity = None
+
+    def step(self, problem):
+        losses = problem.losses(through_successors=False)
+        slopes = problem.gradients(losses.current + losses.auxiliary)
+        self.velocity = [0.9 * v + g for v, g in zip(self.velocity or slopes, slopes, strict=True)]
+        problem.apply([v.clone() for v in self.velocity])
+
+    def state_dict(self):
+        return {"velocity": self.velocity}
+
+    def load_state_dict(self, state):
+        self.velocity = state["velocity"]
+
+
+def test_a_solver_goes_on_with_its_own_state(tiny_agent):
+    straight = tiny_agent(DualV, "continuous", solver=Heavy()).learn(5)
+    resumed = DualV.load(saved(straight), dataset=straight.dataset, solver=Heavy())
+    assert_same_state(*(agent.learn(6, reset_num_timesteps=False) for agent in (straight, resumed)))
 
 
 def test_start_states_drawn_from_the_env_are_kept(tiny_agent, noise_env):
