@@ -1,8 +1,10 @@
-"""Envs from their ids."""
+"""Envs from their ids, and what they report."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from dualrl_plugins import registry
 
@@ -18,6 +20,12 @@ def make_env(env_id: str, arguments: dict[str, Any] | None = None) -> gym.Env:
 def as_env(env: Any) -> Any:
     """The env that an id names, or `env` itself."""
     return make_env(env) if isinstance(env, str) else env
+
+
+def reported_costs(infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
+    """Each env's cost for one step, or None if none reported any. One that reported none paid nothing."""
+    known = next((info["cost"] for info in infos if "cost" in info), None)
+    return None if known is None else np.array([info.get("cost", np.zeros_like(known)) for info in infos])
 
 
 def describe_env(env: gym.Env) -> str:

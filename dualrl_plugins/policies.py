@@ -144,7 +144,7 @@ class NeuralPolicy(Policy):
         else:
             scaled = {"normalized_image": True} if extractor_class in (NatureCNN, CombinedExtractor) else {}
             self.extractor = extractor_class(self.scaler.space, **scaled | (features_extractor_kwargs or {}))
-            self.n_features = self.extractor.features_dim
+            self.n_features = self.extractor.eval().features_dim
         self.actor = make_actor(action_space, [self.n_features, *self.net_arch], self.activation)
         self._finite = Indexer(observation_space) if is_finite(observation_space) else None
         self.device = torch.device("cpu")

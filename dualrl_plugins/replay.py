@@ -11,6 +11,7 @@ from torch import Tensor
 from dualrl_plugins.data.dataset import Dataset
 
 MOST_PENDING = 1024
+SIGNED = {np.uint16: np.int32, np.uint32: np.int64, np.uint64: np.int64}  # torch cannot gather the former
 
 
 class Transitions(NamedTuple):
@@ -45,7 +46,11 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
 def as_tensors(tree: Any, device: torch.device) -> Any:
     """Tensors that share the arrays' memory where they can."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only arrays are only read
-        return map_leaves(lambda leaf: torch.as_tensor(np.ascontiguousarray(leaf), device=device), tree)
+        return map_leaves(lambda leaf: _tensor(np.ascontiguousarray(leaf), device), tree)
+
+
+def _tensor(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.as_tensor(array.astype(SIGNED.get(array.dtype.type, array.dtype), copy=False), device=device)
 
 
 class Replay:
@@ -67,6 +72,12 @@ class Replay:
     def __len__(self) -> int:
         self._flush()
         return self.n_offline + min(self._n_written, self._capacity)
+
+    @property
+    def n_added(self) -> int:
+        """How many rows there have been, with those that were since dropped."""
+        self._flush()
+        return self.n_offline + self._n_written
 
     @property
     def data(self) -> Transitions:
@@ -106,7 +117,7 @@ class Replay:
         if not self._pending:
             return
         joined = map_leaves(lambda *leaves: np.concatenate(leaves)[-self._capacity :], *self._pending)
-        new = map_leaves(lambda leaf: torch.as_tensor(leaf, device=self._device), joined)
+        new = map_leaves(lambda leaf: _tensor(leaf, self._device), joined)
         self._pending.clear()
         count = len(new.actions)
         storage = self._storage or new.rows(slice(0))

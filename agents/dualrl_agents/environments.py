@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
-from dualrl_plugins.environments import as_env
+from dualrl_plugins.environments import as_env, reported_costs
 from dualrl_plugins.replay import Transitions, map_leaves
 
 
@@ -100,7 +100,7 @@ def step(env: VecEnv, observations: Any, actions: np.ndarray) -> tuple[Transitio
             map_leaves(lambda leaf, value, row=row: leaf.__setitem__(row, value), reached, last)
         truncations = dones & [info.get("TimeLimit.truncated", False) for info in infos]
         terminations = dones & ~truncations
-    costs = np.array([info["cost"] for info in infos]) if "cost" in infos[0] else None
+    costs = reported_costs(infos)
     if not math.isfinite(sum(rewards.tolist())):
         raise ValueError(f"The env returned the reward {rewards} for the action {actions}.")
     check_observations(reached)

@@ -47,6 +47,10 @@ class LearningLoop(BaseAlgorithm):
     def _observe_starts(self, observations: Any) -> None:
         """Take in the first observations of new episodes."""
 
+    def _plan_run(self, end: int) -> None:
+        """Lay out schedules up to the timestep `end`. Resuming a run does not call this again."""
+        self._total_timesteps = end
+
     def _finish(self) -> None:
         """Do what is left before `learn` returns."""
 
@@ -135,7 +139,8 @@ class LearningLoop(BaseAlgorithm):
             self.ep_info_buffer = deque(maxlen=self._stats_window_size)
             self.ep_success_buffer = deque(maxlen=self._stats_window_size)
         total_timesteps += self.num_timesteps
-        self._total_timesteps = max(self._total_timesteps, total_timesteps)
+        if total_timesteps > self._total_timesteps:
+            self._plan_run(total_timesteps)
         self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
         if self.online and (reset_num_timesteps or self._last_obs is None):
             self._last_obs = environments.check_observations(environments.stacked(self.env.reset()))

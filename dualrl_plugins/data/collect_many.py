@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from dualrl_plugins.data.fields import Field, Fields, map_field, take
 from dualrl_plugins.data.rows import as_rows, from_rows, unweave
+from dualrl_plugins.environments import reported_costs
 
 
 def _copy(batch: Any) -> Field:
@@ -65,10 +66,8 @@ class BaselinesStepper:
             final = infos[index]["terminal_observation"]
             truncated[index] = infos[index].get("TimeLimit.truncated", False)
             _put(arrivals, index, self.normaliser.unnormalize_obs(final) if self.normaliser else final)
-        known = [info["cost"] for info in infos if "cost" in info]
-        costs = [info.get("cost", np.zeros_like(known[0])) for info in infos] if known else None
         rewards = self.normaliser.get_original_reward() if self.normaliser else rewards
-        return _step_fields(arrivals, rewards, ended & ~truncated, truncated, costs)
+        return _step_fields(arrivals, rewards, ended & ~truncated, truncated, reported_costs(infos))
 
     def _observe(self, shown: Any) -> None:
         self.shown = as_rows(shown)

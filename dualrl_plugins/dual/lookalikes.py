@@ -15,6 +15,7 @@ NEIGHBOURS = 10  # a demonstrated step is compared only with those at least this
 LEAST_LIKENESS = 0.7  # in state and in action, as a share of the demonstrations' likeness to each other
 DISCOUNT = 0.99
 DOUBT = 12  # steps of no likeness added to each future, since a short one can be alike by luck
+LEAST_DOUBT, MOST_DOUBT_SHARE = 2, 1 / 8  # the share is of a demonstration's length
 MOST_PER_DEMONSTRATED, MOST_FOR_FEW = 8, 5000
 
 
@@ -83,7 +84,9 @@ def lookalikes(expert: Transitions, others: Transitions, policy: NeuralPolicy) -
     # A failure is followed by steps that are like nothing. After any other end, there is no evidence.
     terms = torch.column_stack([scores, 1 + failed * DISCOUNT / (1 - DISCOUNT)])
     sums = discounted_sums(terms, DISCOUNT * _leads_to_next_row(others))
-    future, own = sums[:, :2] / (sums[:, 2:] + DOUBT), likeness.among_demonstrations
+    length = len(expert.actions) / max(int((expert.terminations | expert.truncations).sum()), 1)
+    doubt = min(DOUBT, max(MOST_DOUBT_SHARE * length, LEAST_DOUBT))
+    future, own = sums[:, :2] / (sums[:, 2:] + doubt), likeness.among_demonstrations
     alike = (future >= LEAST_LIKENESS * own).all(1).nonzero()[:, 0]
     most = max(MOST_PER_DEMONSTRATED * len(expert.actions), MOST_FOR_FEW)
     return alike[future[alike, 0].argsort(descending=True)[:most]]

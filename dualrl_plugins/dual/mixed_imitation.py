@@ -1,5 +1,6 @@
 """Imitation on networks from demonstrations and data of any quality (after ReCOIL, arXiv 2302.08560)."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -42,10 +43,19 @@ class MixedImitation(ILQNetworks):
             alike = others.take(lookalikes(batches.replay.data, others.data, policy))
             if len(alike.actions):
                 batches.replay.add(map_leaves(lambda leaf: leaf.cpu().numpy(), alike))
+            else:
+                warnings.warn(
+                    "No stretch of the supplementary data goes on as the demonstrations do, so offline ILQ "
+                    "learns from them alone. Are its rows in the order in which they happened?",
+                    stacklevel=2,
+                )
 
     @property
     def _mixes(self) -> bool:
         return len(self.others.replay) > 0 and (self.online or self.trust >= 1)
+
+    def _count_rows(self) -> int:
+        return super()._count_rows() + self.others.replay.n_added
 
     def _fitting_observations(self) -> Any:
         replays = [self.batches.replay] + [self.others.replay] * self._mixes

@@ -88,6 +88,7 @@ class NetworkProblem(DualProblem):
         self._mass = torch.full((batches.size,), 1 / batches.size, device=policy.device)
         self._latest: tuple[Tensor, ...] | None = None  # V, Bellman errors and weights
         self._snapshot: dict[str, Any] | None = None
+        self._next_fit = 0  # in rows
 
     @property
     def peak_learning_rate(self) -> float:
@@ -132,21 +133,29 @@ class NetworkProblem(DualProblem):
     # Scaling
 
     def fit_scales(self) -> None:
-        """Follow the sizes of observations and rewards as the data grows."""
-        scalars, rows = self.scalars, len(self.batches.replay)
-        if rows < scalars.fitted_rows + min(scalars.fitted_rows // 4 + 1, REFIT_ROWS):
+        """Follow the sizes of observations and rewards as the data grows, or is replaced on loading."""
+        scalars, rows = self.scalars, self._count_rows()
+        if rows < self._next_fit:
             return
-        if self.online or not scalars.fitted_rows:
+        self._next_fit = rows + min(rows // 4 + 1, REFIT_ROWS)
+        grown = rows > scalars.fitted_rows
+        if grown and (self.online or not scalars.fitted_rows):
             self.policy.scaler.fit(self._fitting_observations(), widen=bool(scalars.fitted_rows))
         lowest, highest, typical = self._reward_sizes()
-        # The typical reward times √horizon: values then span a few units, however sparse the rewards.
-        unit = typical / math.sqrt(1 - self.objective.gamma) or scalars.value_unit
-        if scalars.lowest_reward or scalars.highest_reward:
-            for critic in self.critics.values():
-                critic.scale_output(scalars.value_unit / unit)  # type: ignore[operator]
-        scalars.value_unit, scalars.fitted_rows = unit, rows
-        scalars.lowest_reward, scalars.highest_reward = min(lowest, 0) / unit, max(highest, 0) / unit
-        self._take_given_weights()
+        old = scalars.value_unit
+        if grown or lowest / old < scalars.lowest_reward or highest / old > scalars.highest_reward:
+            # The typical reward times √horizon: values then span a few units, however sparse the rewards.
+            unit = typical / math.sqrt(1 - self.objective.gamma) or old
+            if scalars.lowest_reward or scalars.highest_reward:
+                for critic in self.critics.values():
+                    critic.scale_output(old / unit)  # type: ignore[operator]
+            scalars.value_unit, scalars.fitted_rows = unit, max(rows, scalars.fitted_rows)
+            scalars.lowest_reward = min(lowest, scalars.lowest_reward * old) / unit
+            scalars.highest_reward = max(highest, scalars.highest_reward * old) / unit
+            self._take_given_weights()
+
+    def _count_rows(self) -> int:
+        return self.batches.replay.n_added
 
     def _take_given_weights(self) -> None:
         """α and λ in value units, where the settings fix them."""
@@ -203,7 +212,13 @@ class NetworkProblem(DualProblem):
         if self._snapshot is None or scalars.updates % SNAPSHOT_INTERVAL == 0:
             self.check()
         batch = self.batches.get(scalars.seed, scalars.updates, scalars.value_unit, growing=self.online)
-        return self._losses(batch, through_successors)
+        if (extractor := self.policy.extractor) is None:
+            return self._losses(batch, through_successors)
+        extractor.train()  # dropout and batch statistics belong to updates alone
+        try:
+            return self._losses(batch, through_successors)
+        finally:
+            extractor.eval()
 
     def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
         if not math.isfinite(loss.item()):
@@ -255,8 +270,8 @@ class NetworkProblem(DualProblem):
         if self._latest is None:
             return {}
         values, errors, weights = self._latest
-        unit = self.scalars.value_unit
-        return weights_spread(weights, self._mass, self.objective.divergence) | {
+        unit, mass = self.scalars.value_unit, torch.full_like(weights, 1 / len(weights))
+        return weights_spread(weights, mass, self.objective.divergence) | {
             "train/alpha": self.alpha,
             "train/bellman_error": float(errors.square().mean().sqrt()) * unit,
             "train/value": float(values.mean()) * unit,
@@ -274,7 +289,7 @@ class NetworkProblem(DualProblem):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.scalars = Scalars(**state["scalars"])
+        self.scalars, self._next_fit = Scalars(**state["scalars"]), 0
         self._take_given_weights()  # `load` can replace them
         self.modules.load_state_dict(state["modules"])
         self.optimiser.load_state_dict(state["optimiser"])

@@ -9,7 +9,7 @@ import numpy as np
 from dualrl_plugins.checks import check_number
 from dualrl_plugins.models.base import Model
 from dualrl_plugins.models.batch import MDPBatch
-from dualrl_plugins.models.counts import Counts
+from dualrl_plugins.models.evidence import Evidence
 from dualrl_plugins.models.prior import fit_prior
 from dualrl_plugins.replay import Transitions
 
@@ -49,7 +49,7 @@ class Dirichlet(Model):
             raise ValueError(
                 f"The dirichlet model takes up to {MOST_PAIRS:,} state-action pairs, not {self._n_pairs:,}."
             )
-        self.load_state_dict(vars(Counts.empty(*self._shape)))
+        self.load_state_dict(vars(Evidence.empty(*self._shape)))
 
     def observe(self, transitions: Transitions) -> None:
         self._pending.append(transitions)
@@ -80,7 +80,7 @@ class Dirichlet(Model):
     def _pairs(self, states: Any, actions: Any) -> Any:
         return states * self._shape[1] + actions - self.context.policy.first_action
 
-    def _count_pending(self, counts: Counts) -> None:
+    def _count_pending(self, counts: Evidence) -> None:
         if self._pending:
             index, fields = self.context.policy.index, list(zip(*self._pending, strict=True))[:5]
             observations, actions, rewards, following, ended = map(np.concatenate, fields)
@@ -212,5 +212,5 @@ class Dirichlet(Model):
         return vars(counts)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts, self._pending = Counts(**state), []
+        self.counts, self._pending = Evidence(**state), []
         self.fit()

@@ -15,7 +15,15 @@ from torch.nn import functional
 from dualrl_plugins.checks import DivergenceError, check_count, check_number
 from dualrl_plugins.models.base import Model
 from dualrl_plugins.models.columns import Columns
-from dualrl_plugins.models.members import Known, Members, Reference, disagreement, noise_scale, split
+from dualrl_plugins.models.members import (
+    Known,
+    Members,
+    Reference,
+    disagreement,
+    ending_logits,
+    noise_scale,
+    split,
+)
 from dualrl_plugins.models.units import Units
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.stacked import StackedMLP, run_stack
@@ -171,7 +179,8 @@ class Ensemble(Model):
             - errors.detach().abs() * noise.log()
         ).sum(2)
         if self.units.can_end:
-            surprise = functional.binary_cross_entropy_with_logits(logits[..., 0], ended, reduction="none")
+            logits = ending_logits(logits[..., 0])
+            surprise = functional.binary_cross_entropy_with_logits(logits, ended, reduction="none")
             losses = losses + TERMINATION_WEIGHT * surprise
         return losses.view(-1) @ weights.view(-1)
 

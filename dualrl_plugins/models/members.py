@@ -29,6 +29,11 @@ def noise_scale(raw: Tensor) -> Tensor:
     return functional.softplus(raw - 1) + LEAST_NOISE
 
 
+def ending_logits(raw: Tensor) -> Tensor:
+    """Shifted, since this output is untrained until a first episode ends, when endings are rare."""
+    return raw - 4
+
+
 def disagreement(means: Tensor) -> Tensor:
     """The variance of the members' means, for each row and column."""
     means = means.detach()
@@ -56,7 +61,10 @@ class EnsembleSimulator(Simulator):
         following, rewards = self._units.outcomes(observations, means)
         if self._reward is not None:
             rewards = _known("reward", self._reward(observations, actions, following), rewards)
-        ending = self._pool(logits.sigmoid()).view(-1) if self._units.can_end else torch.zeros_like(rewards)
+        if self._units.can_end:
+            ending = self._pool(ending_logits(logits).sigmoid()).view(-1)
+        else:
+            ending = torch.zeros_like(rewards)
         if self._termination is not None:
             ending = _known("termination", self._termination(observations, actions, following), ending)
         return Step(following, rewards, ending)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualrl_plugins.models.counts import Counts
+from dualrl_plugins.models.evidence import Evidence
 
 WEIGHT, SHAPE, RATE = 4.0, 3.0, 3.0  # the Normal-Gamma's λ, α and β for noisy rewards of scale 1
 UNSEEN_WEIGHT = 50  # of all the states never seen, where each distinct transition so far weighs 1
@@ -25,7 +25,7 @@ class Prior(NamedTuple):
     hope: float  # from 1 down to 0: whether the states never seen may still be reachable
 
 
-def fit_prior(counts: Counts, doubt: float) -> Prior:
+def fit_prior(counts: Evidence, doubt: float) -> Prior:
     """Empirical Bayes: the pairs tried so far show what to expect of the others."""
     n_states, n_pairs = len(counts.seen), len(counts.visits)
     n_actions, tried = n_pairs // n_states, counts.visits.nonzero()[0]

@@ -38,14 +38,13 @@ class Standardise(Scaler):
     def fit(self, observations: Tensor, *, widen: bool = False) -> None:
         values = observations[:: len(observations) // FITTING_ROWS + 1]
         values = values.reshape(len(values), -1).double()
-        if widen:
-            self.spread.copy_((values - self.mean).square().mean(0).sqrt().maximum(self.spread))
-        else:
-            mean, spread = values.mean(0), values.std(0, correction=0)
-            self.mean.copy_(mean)
-            self.spread.copy_(
-                spread.where(spread > 1e-7 * mean.abs(), 1.0)
-            )  # a constant column keeps its units
+        if not widen:
+            self.mean.copy_(values.mean(0))
+        spread = (values - self.mean).square().mean(0).sqrt()
+        # A column keeps its units, with a spread of 1, for as long as it is constant.
+        least = self.spread.where(self.spread != 1, 0.0) * widen
+        spread = spread.maximum(least)
+        self.spread.copy_(spread.where(spread > 1e-7 * self.mean.abs(), 1.0))
 
     def forward(self, observations: Tensor) -> Tensor:
         if observations.dim() != 2:

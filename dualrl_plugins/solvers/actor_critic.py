@@ -24,7 +24,7 @@ WARMUP_PER_DIMENSION = 50
 HORIZON_RANGE, HORIZON_SPREADS = (3, 10), 3.0
 MEASURED_ROWS = 1000
 RESCALE_GROWTH = 1.05  # the policy's input scaling is refitted when the data has grown by this factor
-SATURATED, SATURATION_PENALTY = 2.0, 1e-2  # past this, tanh passes on too little gradient
+SATURATION_WEIGHT = 0.01
 
 
 class Rollout(NamedTuple):
@@ -215,8 +215,7 @@ class ActorCritic(Planner):
     def _actor_step(self, loss: Tensor, features: Tensor, distribution: Distribution) -> None:
         """Descend `loss`, within the bound if there is one. `distribution` is the actor's at `features`."""
         if isinstance(distribution, Gaussian):
-            excess = (distribution.raw_mean.abs() - SATURATED).relu()
-            loss = loss + SATURATION_PENALTY * excess.square().mean()
+            loss = loss + SATURATION_WEIGHT * distribution.saturation()
         if self._bound is not None:
             divergence = kl(distribution, self.q.forward(features, fast=True)).mean()
             loss = loss + self.multiplier.penalty(divergence, self._bound)

@@ -175,3 +175,11 @@ def test_unrest_falls_only_near_the_end_of_each_long_online_run():
     for step, unrest in seen.items():
         assert unrest == pytest.approx(np.clip((240 - step) / 72, 0.05, 1) if step <= 240 else 1)
     assert min(seen.values()) < 0.3 and max(seen) > 240
+
+
+def test_a_resumed_run_settles_as_planned_and_searches_as_before(tmp_path):
+    agent = build(solver="mpc", replan_every=20, learning_starts=180)
+    agent.learn(240, callback=lambda *_: agent.num_timesteps < 205)
+    loaded = reloaded(agent, tmp_path, env="Pendulum-v1")
+    assert loaded.planner._reference._bonus == agent.planner._reference._bonus
+    assert loaded.learn(35, reset_num_timesteps=False).context.unrest == 0.05

@@ -1,5 +1,6 @@
 """Dual-V* and Dual-Q*."""
 
+import copy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -43,7 +44,8 @@ class DualAgent(Agent):
         solver = self.options.solver
         if solver == "auto":
             solver = "exact" if tabular else "semi_gradient"
-        self.solver = registry.resolve("solver", solver, DualSolver)  # type: ignore[type-abstract]
+        # A copy, since the user's instance may go to other agents too.
+        self.solver = copy.deepcopy(registry.resolve("solver", solver, DualSolver))  # type: ignore[type-abstract]
         self.divergence = registry.resolve("divergence", self.options.divergence, Divergence)  # type: ignore[type-abstract]
         self._check_fit(tabular)
         self.learner = self._table_learner() if tabular else NetworkLearner(self, self._network_problem())

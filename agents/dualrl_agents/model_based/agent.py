@@ -50,7 +50,8 @@ class ModelBasedAgent(Agent):
 
     options_class = ModelBasedOptions
     _regret_of: Regret | None = None
-    _planned_with: Any = None  # the state of `rng` at the latest replanning, if acting needs its dynamics
+    _planned_with: Any = None  # what shaped the latest replanning's dynamics, if acting needs them
+    _settling = 0.0  # the timesteps, at the end of the planned run, over which the policy settles
 
     def _plan(self) -> None:
         """Ask the planner for updates against dynamics from the model, which has just been fitted."""
@@ -118,6 +119,10 @@ class ModelBasedAgent(Agent):
 
     # Learning
 
+    def _plan_run(self, end: int) -> None:
+        super()._plan_run(end)
+        self._settling = SETTLING_SHARE * (end - self.num_timesteps)
+
     def _warming_up(self) -> bool:
         wanted = self.options.learning_starts
         wanted = max(self.planner.warmup if wanted is None else wanted, 1)
@@ -158,7 +163,7 @@ class ModelBasedAgent(Agent):
         if not self.planner.tabular:
             self.context.period, self.context.unrest = self._period(), self._unrest()
         if self.planner.acts_with_model:
-            self._planned_with = self.rng.bit_generator.state
+            self._planned_with = [self.rng.bit_generator.state, self.context.n_observed, self.context.unrest]
         self.model.fit()
         self._plan()
         self._n_updates += 1
@@ -173,10 +178,9 @@ class ModelBasedAgent(Agent):
 
     def _unrest(self) -> float:
         """The user gets the last policy, so it should have settled, and stopped seeking what is new."""
-        settling = SETTLING_SHARE * (self._total_timesteps - self._num_timesteps_at_start)
-        if not self.online or settling < LEAST_SETTLING:
+        if not self.online or self._settling < LEAST_SETTLING:
             return 1.0
-        return min(max((self._total_timesteps - self.num_timesteps) / settling, LEAST_UNREST), 1.0)
+        return min(max((self._total_timesteps - self.num_timesteps) / self._settling, LEAST_UNREST), 1.0)
 
     def _update_context(self) -> None:
         context = self.context
@@ -247,17 +251,19 @@ class ModelBasedAgent(Agent):
             "counters": [self.context.n_observed, self._until_replan, self._regret],
             "planned_with": self._planned_with,
             "planned_online": self.context.online,
+            "settling": self._settling,
             "dataset": self._dataset_checksum(),
         }
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        self._planned_with = state["planned_with"]
+        context, self._planned_with = self.context, state["planned_with"]
+        context.online, self._settling = state["planned_online"], state.get("settling", 0.0)
         if self._planned_with is not None and self._n_updates:  # hand the planner the same dynamics again
-            self.rng.bit_generator.state, self.context.online = self._planned_with, state["planned_online"]
+            self.rng.bit_generator.state, context.n_observed, context.unrest = self._planned_with
             self._plan()
         self.planner.load_state_dict(state["planner"])
-        self.context.n_observed, self._until_replan, self._regret = state["counters"]
-        self.context.online, self.model.stale = state["planned_online"], False
+        context.n_observed, self._until_replan, self._regret = state["counters"]
+        self.model.stale = False
         if state["dataset"] != self._dataset_checksum():  # the saved posterior has not seen it
             self._observe_dataset()

@@ -21,6 +21,7 @@ def constant_actions(action, size, rng):
     return Dataset(observations, actions, next_observations=following, action_space=ACTIONS)
 
 
+@pytest.mark.filterwarnings("ignore:No stretch")
 @pytest.mark.parametrize("size", [2, 12])
 def test_poor_supplementary_data_does_not_pull_the_policy_from_the_expert(size):
     rng = np.random.default_rng(0)
@@ -52,6 +53,16 @@ def test_lookalikes_are_the_stretches_that_go_on_as_the_expert_does():
     rows = [Replay(data, 1, torch.device("cpu")).data for data in (expert, others)]
     found = lookalikes(*rows, MlpPolicy(Box(-9, 9, (8,)), ACTIONS))
     assert set(range(200)) <= set(found.tolist()) <= set(range(300))
+
+
+def test_short_episodes_can_be_lookalikes_and_shuffled_rows_are_reported():
+    rng = np.random.default_rng(0)
+    expert, others = (Dataset.concatenate([gait(rng, 16) for _ in range(20)]) for _ in range(2))
+    assert len(ILQ("MlpPolicy", dataset=expert, supplementary=others).learner.problem.batches.replay) > 400
+    order = rng.permutation(len(others))
+    rows = {name: getattr(others, name)[order] for name in ("observations", "actions", "next_observations")}
+    with pytest.warns(UserWarning, match="in the order"):
+        ILQ("MlpPolicy", dataset=gait(rng), supplementary=Dataset(**rows, action_space=ACTIONS))
 
 
 def test_lookalikes_join_the_demonstrations_again_after_loading(tmp_path):

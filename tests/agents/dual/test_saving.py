@@ -251,3 +251,26 @@ def test_an_exported_policy_acts_as_predict_does(tiny_agent, tmp_path, kind, suf
     for count in (1, 30):
         batch = map_leaves(lambda leaf, count=count: leaf[:count], agent.dataset.observations)
         np.testing.assert_allclose(run(batch), agent.predict(batch, deterministic=True)[0], atol=1e-5)
+
+
+def bandit(reward, rows):
+    states = np.random.default_rng(0).uniform(size=(rows, 3)).astype(np.float32)
+    return Dataset(states, np.arange(rows) % 2, np.full(rows, reward), states)
+
+
+def test_values_follow_larger_rewards_in_a_smaller_dataset_given_on_loading():
+    settings = {"gamma": 0.5, "policy_kwargs": {"net_arch": [8]}, "batch_size": 16, "learning_rate": 0.01}
+    agent, richer = DualQ("MlpPolicy", dataset=bandit(1.0, 200), seed=0, **settings).learn(5), bandit(9.0, 50)
+    loaded = DualQ.load(saved(agent), dataset=richer).learn(400)
+    assert loaded.values(richer.observations).mean() == pytest.approx(9 / (1 - 0.5), rel=0.1)
+
+
+def test_a_loaded_agent_takes_another_batch_size(tiny_agent, noise_env):
+    agent = tiny_agent(DualQ, "discrete", dataset=None).learn(15)
+    loaded = DualQ.load(saved(agent), noise_env("discrete")[1], batch_size=4).learn(3)
+    assert 0 < loaded._metrics()["train/effective_sample_size"] <= 1
+
+
+def test_agents_do_not_share_a_solver(tiny_agent, same_policy):
+    solver = Heavy()
+    assert same_policy(*(tiny_agent(DualV, "continuous", solver=solver).learn(3) for _ in range(2)))

@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(kw_only=True)
-class Counts:
+class Evidence:
     """The pair (s, a) is numbered s·A + a. An outcome is a next state, or S for the end of an episode."""
 
     visits: np.ndarray  # (S·A,)
