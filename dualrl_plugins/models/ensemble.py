@@ -99,20 +99,28 @@ class Ensemble(Model):
         self._adam = Adam(self._learner.parameters(), betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
         self._states, self._targets = Columns(size), Columns(size + 2)
         self._fitted = copy.deepcopy([self._states, self._targets])  # as they were at the last fit
+        self._pending: list[tuple[np.ndarray, ...]] = []
         self.calibration = torch.ones(size + 1, device=policy.device)
         self.check = Check()
 
     def observe(self, transitions: Transitions) -> None:
         for start in range(0, len(transitions.rewards), CHUNK):
             rows = transitions.rows(slice(start, start + CHUNK))
-            states, following = (
-                part.reshape(len(part), -1).astype(float)
-                for part in (rows.observations, rows.next_observations)
-            )
+            self._pending.append((rows.observations, rows.next_observations, rows.rewards, rows.terminations))
+            if len(rows.rewards) == CHUNK:
+                self._tally()
+
+    def _tally(self) -> None:
+        """Add the pending rows to the statistics. One at a time, that would cost more than an env's step."""
+        if self._pending:
+            *pair, rewards, terminations = map(np.concatenate, zip(*self._pending, strict=True))
+            states, following = (part.reshape(len(part), -1).astype(float) for part in pair)
             self._states.add(np.concatenate([states, following]))
-            self._targets.add(np.column_stack([following - states, rows.rewards, rows.terminations]))
+            self._targets.add(np.column_stack([following - states, rewards, terminations]))
+            self._pending.clear()
 
     def fit(self) -> None:
+        self._tally()
         n_fitted = self._fitted[1].count
         n_new = self._targets.count - n_fitted
         if n_new and self.context.period:
@@ -206,7 +214,7 @@ class Ensemble(Model):
         )
         check = Check(
             error=float(errors.square().mean().sqrt()),
-            disagreement=float(disagreement(here).mean(1).sqrt().mean()),
+            disagreement=float(disagreement(here, here.mean(0)).mean(1).sqrt().mean()),
             signal=float((here - there)[..., -1].mean(0).square().mean() / 2),
         )
         return check, (errors.abs() / noise).flatten(0, 1).quantile(ONE_SIGMA, dim=0)
@@ -222,6 +230,7 @@ class Ensemble(Model):
         return {"train/model_error": self.check.error, "train/disagreement": self.check.disagreement}
 
     def state_dict(self) -> dict[str, Any]:
+        self._tally()
         return {
             "weights": self.network.flat,
             "learner": self._learner.flat,
@@ -232,6 +241,7 @@ class Ensemble(Model):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._pending.clear()
         self.network.load_state_dict({"flat": state["weights"]})
         self._learner.load_state_dict({"flat": state["learner"]})
         self._adam.load_state_dict(state["adam"])

@@ -34,10 +34,9 @@ def ending_logits(raw: Tensor) -> Tensor:
     return raw - 4
 
 
-def disagreement(means: Tensor) -> Tensor:
-    """The variance of the members' means, for each row and column."""
-    means = means.detach()
-    return (means - means.mean(0)).square_().sum(0).div_(means.shape[0] - 1)
+def disagreement(means: Tensor, average: Tensor) -> Tensor:
+    """The variance of the members' means about their average, for each row and column."""
+    return (means - average).detach().square_().sum(0).div_(means.shape[0] - 1)
 
 
 class EnsembleSimulator(Simulator):
@@ -50,10 +49,14 @@ class EnsembleSimulator(Simulator):
         self._reward, self._termination = ensemble.reward, ensemble.termination
 
     def _draw(
-        self, observations: Tensor, actions: Tensor, outputs: Tensor, generator: torch.Generator | None
+        self,
+        observations: Tensor,
+        actions: Tensor,
+        outputs: Sequence[Tensor],
+        generator: torch.Generator | None,
     ) -> Step:
-        means, noise, logits = split(outputs)
-        means = self._pool(means)
+        """`outputs` are the three parts that `split` gives, the means already pooled."""
+        means, noise, logits = outputs
         if generator is not None:
             draws = torch.randn(means.shape, generator=generator, device=means.device)
             draws[:, -1] = 0  # only the expected reward matters
@@ -83,8 +86,8 @@ class Members(EnsembleSimulator):
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         inputs = self._units.inputs(observations, actions)
-        outputs = run_stack(self._layers, inputs.view(self.n_models, -1, inputs.shape[1]))
-        return self._draw(observations, actions, outputs, generator)
+        means, *rest = split(run_stack(self._layers, inputs.view(self.n_models, -1, inputs.shape[1])))
+        return self._draw(observations, actions, [self._pool(means), *rest], generator)
 
     def _pool(self, values: Tensor) -> Tensor:
         return values.flatten(0, 1)
@@ -99,15 +102,17 @@ class Reference(EnsembleSimulator):
 
     def __init__(self, ensemble: "Ensemble", optimism: float, usual: float) -> None:
         super().__init__(ensemble, range(ensemble.n_members))
-        self._bonus, self._usual = optimism * self._units.reward_scale, max(usual, 1e-12)
+        self._bonus, spreads = optimism * self._units.reward_scale, self._units.target_spread
+        self._per_usual = torch.full_like(spreads, 1 / (len(spreads) * max(usual, 1e-12) ** 2))
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
-        outputs = run_stack(self._layers, inputs)
-        following, rewards, ending, _ = self._draw(observations, actions, outputs, generator)
-        variances = disagreement(split(outputs)[0])
+        means, *rest = split(run_stack(self._layers, inputs))
+        average = self._pool(means)
+        following, rewards, ending, _ = self._draw(observations, actions, [average, *rest], generator)
+        variances = disagreement(means, average)
         if self._bonus:
-            excess = variances.mean(1).div_(self._usual**2).clamp_(min=1).log_()
+            excess = (variances @ self._per_usual).clamp_(min=1).log_()
             return Step(following, rewards.add(excess, alpha=self._bonus / 2), ending)
         uncertainty = variances.sqrt_().mul_(self._units.target_spread)[:, :-1]
         return Step(following, rewards, ending, uncertainty.reshape(observations.shape))

@@ -36,5 +36,7 @@ def run_stack(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
     """Map (count, batch, inputs) to float32 (count, batch, outputs)."""
     x = inputs.to(layers[0].dtype)
     for depth in range(0, len(layers), 2):
-        x = torch.baddbmm(layers[depth + 1], functional.silu(x) if depth else x, layers[depth])
+        if depth:
+            x = functional.silu(x, inplace=not x.requires_grad)
+        x = torch.baddbmm(layers[depth + 1], x, layers[depth])
     return x.float()

@@ -115,7 +115,7 @@ class MPC(Dyna):
         """Each row's return and first action. Steps are expected ones, since noise would blur the ranking."""
         observations = observation.expand(len(corrections), *observation.shape)
         steps = []
-        for correction in corrections.unbind(1):
+        for correction in corrections.transpose(0, 1).contiguous():
             corrected = correction + self._expected(observations) if self.updates_per_step else correction
             actions = corrected.argmax(1) if self.critic.discrete else corrected.clamp(-1, 1)
             observations, rewards, ended, _ = dynamics.step(observations, self.actor.to_env(actions), None)
