@@ -1,10 +1,12 @@
 """The interface of a learned model of the env, and what it shares with a planner."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+
+from dualrl_plugins.models.visits import Visits
 
 if TYPE_CHECKING:
     import torch
@@ -12,6 +14,7 @@ if TYPE_CHECKING:
     from dualrl_plugins.replay import Replay, Transitions
 
 FULL_PACE_ROWS, LEAST_PACE = 1000, 0.25
+CANDIDATES_PER_START = 10
 
 
 @dataclass(kw_only=True)
@@ -41,6 +44,7 @@ class Context:
     """How many updates the planner is asked for in this replanning: 2 for CDPO's pair."""
     unrest: float = 1.0
     """Falls from 1 near the end of an online `learn`. It scales optimism and the policy's learning rate."""
+    visits: Visits = field(default_factory=Visits)
 
     @property
     def pace(self) -> float:
@@ -52,11 +56,27 @@ class Context:
 
     def draw_slots(self, count: int) -> "torch.Tensor":
         """Random slots of the replay. Online, newer rows are likelier: the policy goes where they are."""
+        return self.replay.slots_by_age(self._draw_ages(count))
+
+    def draw_start_slots(self, count: int) -> "torch.Tensor":
+        """As `draw_slots`, but online a row counts for less the later in its episode it came, as in ν.
+
+        Otherwise a state that cannot be left, such as lying on one's back, fills the data. The policy then
+        becomes best at that, and heads for it.
+        """
+        if not self.online:
+            return self.draw_slots(count)
+        ages, replay = self._draw_ages(CANDIDATES_PER_START * count), self.replay
+        weights = self.visits.weights(ages.cpu().numpy(), len(replay) - replay.n_offline, self.gamma)
+        marks = (np.arange(count) + self.rng.random()) / count * weights.sum()
+        return replay.slots_by_age(ages[weights.cumsum().searchsorted(marks).clip(max=len(ages) - 1)])
+
+    def _draw_ages(self, count: int) -> "torch.Tensor":
         import torch
 
         shares = torch.rand(count, generator=self.generator, device=self.generator.device)
         ages = (shares.square_() if self.online else shares) * len(self.replay)
-        return self.replay.slots_by_age(ages.long().clamp_(max=len(self.replay) - 1))
+        return ages.long().clamp_(max=len(self.replay) - 1)
 
 
 class Part:

@@ -163,7 +163,7 @@ class ActorCritic(Planner):
 
     def draw_starts(self, dynamics: Simulator, size: int) -> Tensor:
         """At least `size` observations from the data, in a number that `dynamics` takes."""
-        slots = self.context.draw_slots(math.ceil(size / dynamics.n_models) * dynamics.n_models)
+        slots = self.context.draw_start_slots(math.ceil(size / dynamics.n_models) * dynamics.n_models)
         starts = self.context.replay.data.observations.index_select(0, slots)
         return starts.to(torch.promote_types(starts.dtype, torch.float32))
 

@@ -183,3 +183,16 @@ def test_a_resumed_run_settles_as_planned_and_searches_as_before(tmp_path):
     loaded = reloaded(agent, tmp_path, env="Pendulum-v1")
     assert loaded.planner._reference._bonus == agent.planner._reference._bonus
     assert loaded.learn(35, reset_num_timesteps=False).context.unrest == 0.05
+
+
+@pytest.mark.parametrize(("n_envs", "length"), [(1, 50), (2, 50), (1, 1000)])
+def test_rollouts_start_from_the_discounted_occupancy_once_episodes_restart(n_envs, length, tmp_path):
+    def clocked():
+        return gym.wrappers.TimeAwareObservation(gym.make("Pendulum-v1", max_episode_steps=length))
+
+    agent = build(env=make_vec_env(clocked, n_envs), gamma=0.8, learning_starts=999).learn(600)
+    context = reloaded(agent, tmp_path, ["replay_buffer"]).context
+    times = context.replay.data.observations[:, -1]
+    plain, weighted = (times[draw(20_000)].numpy() for draw in (context.draw_slots, context.draw_start_slots))
+    weights = np.maximum(0.8**plain, 0.02) if length < 600 else None
+    assert weighted.mean() == pytest.approx(np.average(plain, weights=weights), rel=0.05)

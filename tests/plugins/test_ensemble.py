@@ -42,6 +42,7 @@ def fit(count=1500, spoil=None, **arguments):
     model = Ensemble(**{"n_members": 3, "hidden": [32, 32], "updates_per_step": 0.3} | arguments)
     agent = CDPO("MlpPolicy", dataset=data, model=model, seed=0)
     if spoil is not None:
+        agent.model._tally()  # first, so that the units stay the same
         agent.replay.data.rewards[agent.model.held_out()[spoil]] = 0
     agent.context.period = 1
     agent.model.fit()

@@ -38,10 +38,8 @@ class NetworkLearner:
 
     def explore(self, observations: Any) -> np.ndarray:
         agent = self.agent
-        # Discrete policies turn greedy early, so they keep a share of random actions.
-        share = (
-            max(0.5 - 2.5 * (1 - agent._current_progress_remaining), 0.02) if self.problem.discrete else 0.0
-        )
+        # A policy turns greedy early, and then never tries the actions that would correct its critic.
+        share = max(0.5 - 2.5 * (1 - agent._current_progress_remaining), 0.02)
         if self.problem.scalars.updates and agent.rng.random() >= share:
             return self.policy.act(observations, agent.rng)
         return agent.random_actions()

@@ -15,6 +15,7 @@ from dualrl_agents.model_based.regret import Regret
 from dualrl_agents.options import Options
 from dualrl_plugins import registry
 from dualrl_plugins.checks import check_count
+from dualrl_plugins.data.fields import count_rows
 from dualrl_plugins.models.base import Context, Model, Part
 from dualrl_plugins.models.batch import MDPBatch
 from dualrl_plugins.policies import TabularPolicy, as_batch
@@ -111,11 +112,15 @@ class ModelBasedAgent(Agent):
         super()._observe(transitions)
         self.model.observe(transitions)
         self.context.n_observed += self.n_envs
+        if not self.planner.tabular:
+            self.context.visits.add(transitions.terminations | transitions.truncations)
         if self._regret_of is not None:
             self._regret += self._regret_of(transitions)
 
     def _observe_starts(self, observations: Any) -> None:
         self.model.observe_starts(observations)
+        if count_rows(observations) == self.n_envs:
+            self.context.visits.restart(self.n_envs)
 
     # Learning
 
@@ -251,14 +256,20 @@ class ModelBasedAgent(Agent):
             "counters": [self.context.n_observed, self._until_replan, self._regret],
             "planned_with": self._planned_with,
             "planned_online": self.context.online,
-            "settling": self._settling,
             "dataset": self._dataset_checksum(),
-        }
+        } | (
+            {}
+            if self.planner.tabular
+            else {"settling": self._settling, "visits": self.context.visits.state_dict()}
+        )
 
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         context, self._planned_with = self.context, state["planned_with"]
-        context.online, self._settling = state["planned_online"], state.get("settling", 0.0)
+        context.online = state["planned_online"]
+        if not self.planner.tabular:
+            self._settling = state["settling"]
+            context.visits.load_state_dict(state["visits"])
         if self._planned_with is not None and self._n_updates:  # hand the planner the same dynamics again
             self.rng.bit_generator.state, context.n_observed, context.unrest = self._planned_with
             self._plan()
