@@ -1,10 +1,10 @@
 """Returns of deep CDPO, its ablations and its baselines, by env step.
 
-    python benchmarks/deep_learning.py OUT [--tasks NAME ...] [--methods NAME ...] [--seeds N] [--workers N]
+    python benchmarks/deep_learning.py OUT [--tasks NAME ...] [--methods NAME ...] [--seeds N] [--figure PNG]
 
 Finished runs in OUT are skipped and interrupted ones go on, so the grid can be filled in piece by piece.
-Budget for one seed of a model-based method on one core: half a minute on each pendulum, four minutes on
-Pusher and six on HalfCheetah. The default grid takes about four core-hours.
+Budget for one seed of CDPO on one core: about a minute on each pendulum, and five on Pusher and HalfCheetah,
+where its model-based baselines get half the steps. The default grid takes about five core-hours.
 """
 
 import argparse
@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from dualrl_plugins import sweep
+from dualrl_plugins.plots.curves import curves_figure
+from dualrl_plugins.plots.style import save_figure
 
 SWING_UP = "dualrl/InvertedPendulumSwingUp-v0"
 METRIC = "eval/mean_reward"
@@ -51,7 +53,7 @@ ABLATIONS = {
 }
 # Model-free baselines get more steps on the small tasks, so that their steps to the goal can be compared.
 MODEL_FREE_STEPS = {"pendulum": 3200, "inverted": 3000, "swing-up": 4800}
-MODEL_BASED_STEPS = {"pusher": 10_000, "cheetah": 10_000}  # for all but CDPO, to fit the budget
+MODEL_BASED_STEPS = {"pusher": 10_000, "cheetah": 7500}  # for all but CDPO, to fit the budget
 
 
 def config(task_name, method_name, seeds):
@@ -66,14 +68,15 @@ def config(task_name, method_name, seeds):
 def row(task_name, method_name, runs):
     """Each seed's figures. A dash is a goal not reached."""
     settings, goal, _ = TASKS[task_name]
-    firsts, halfway, ends = [], [], []
+    firsts, halfway, ends, digits = [], [], [], int(abs(goal) < 100)
     for run in runs:
         steps, returns = run.curve(METRIC)
         firsts.append(f"{steps[returns >= goal][0]:.0f}" if (returns >= goal).any() else "-")
-        for column, step in ((halfway, settings["timesteps"] / 2), (ends, settings["timesteps"])):
-            column.append(returns[steps <= step][-1] if (steps <= step).any() else np.nan)
-    listed = [" ".join(f"{value:.{int(abs(goal) < 100)}f}" for value in column) for column in (halfway, ends)]
-    cells = [task_name, method_name, " ".join(firsts), *listed, f"{np.mean(ends):.1f}"]
+        halfway.append(np.append(np.nan, returns[steps <= settings["timesteps"] / 2])[-1])
+        ends.append(returns[-1])
+    cells = [task_name, method_name, f"{steps[-1]:.0f}", " ".join(firsts)]
+    for column in (halfway, ends):
+        cells.append(f"{np.mean(column):.{digits}f} ({' '.join(f'{value:.{digits}f}' for value in column)})")
     return f"| {' | '.join(cells)} |".replace("nan", "-")
 
 
@@ -84,12 +87,10 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS | ABLATIONS)
     parser.add_argument("--seeds", type=int, help="how many, from 0")
     parser.add_argument("--workers", type=int)
-    arguments = parser.parse_args()
-    print(
-        "| Task | Method | Steps to the goal | Return halfway | Return at the end | Mean |\n"
-        + "|---" * 6
-        + "|"
-    )
+    parser.add_argument("--figure", type=Path, help="where to draw the learning curves")
+    arguments, curves = parser.parse_args(), {}
+    print("| Task | Method | Steps | To the goal | Return at half of CDPO's steps | At the end |")
+    print("|---" * 6 + "|")
     for name in arguments.tasks:
         usual = ["cdpo"] if name == "cartpole" else [*METHODS, *(ABLATIONS if name == "pendulum" else ())]
         for method in arguments.methods or usual:
@@ -98,6 +99,9 @@ def main():
             if results.failures:
                 raise SystemExit(f"{name}, {method}: {results.failures[0].error}")
             print(row(name, method, results.runs), flush=True)
+            curves.setdefault(name, {})[method] = [run.curve(METRIC) for run in results.runs]
+    if arguments.figure:
+        save_figure(curves_figure(curves, "env steps", "return"), arguments.figure)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,8 @@ def peer_return(arguments, name, task, seed, seconds, episodes):
 
 def offline(arguments, tasks, episodes):
     print("| Data | Agent | Return by seed | Mean | CPU seconds |\n" + "|---" * 5 + "|")
-    for name, task in tasks.items():
+    for name in arguments.only or tasks:
+        task = tasks[name]
         run = {"env": task[0], "dataset": str(arguments.data / f"{name}.npz"), "timesteps": arguments.updates}
         for agent in arguments.agents:
             runs = finished(run | {"agent": agent, "eval_every": 0, "final_episodes": episodes}, arguments)
@@ -125,6 +126,7 @@ if __name__ == "__main__":
     parser.add_argument("suite", choices=["offline", "mujoco", "online"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path)
+    parser.add_argument("--only", nargs="+", choices=OFFLINE | MUJOCO, help="which datasets to use")
     parser.add_argument("--agents", nargs="+", default=["dual-v", "dual-q"])
     parser.add_argument("--updates", type=int, default=20_000)
     parser.add_argument("--seeds", type=int, default=5)

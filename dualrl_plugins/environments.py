@@ -8,6 +8,8 @@ import numpy as np
 
 from dualrl_plugins import registry
 
+TRANSFORMS = (gym.ObservationWrapper, gym.ActionWrapper, gym.RewardWrapper)  # these change the problem
+
 
 def make_env(env_id: str, arguments: dict[str, Any] | None = None) -> gym.Env:
     registry.register_envs()

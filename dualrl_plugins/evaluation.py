@@ -11,7 +11,7 @@ from tqdm import trange
 from dualrl_plugins.checks import check_count
 from dualrl_plugins.data.conform import as_box, time_limit
 from dualrl_plugins.data.fields import in_chunks
-from dualrl_plugins.environments import make_env
+from dualrl_plugins.environments import TRANSFORMS, make_env
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
 
@@ -103,7 +103,7 @@ def exact_model(env: gym.Env) -> TabularMDP | None:
     """The model of the states and actions that `env` shows, if it has one and no wrapper transforms it."""
     layer = env
     while isinstance(layer, gym.Wrapper):
-        if isinstance(layer, gym.ObservationWrapper | gym.ActionWrapper | gym.RewardWrapper):
+        if isinstance(layer, TRANSFORMS):
             return None
         layer = layer.env
     try:

@@ -14,7 +14,7 @@ from dualrl_plugins.checks import check_count
 from dualrl_plugins.nn.actors import DiscreteActor, make_actor
 from dualrl_plugins.nn.scaling import make_scaler
 from dualrl_plugins.replay import map_leaves
-from dualrl_plugins.spaces import Indexer, is_finite
+from dualrl_plugins.spaces import Indexer, is_finite, is_tabular
 
 MOST_TABLE_ENTRIES = 200_000_000
 
@@ -75,9 +75,9 @@ def draw_rows(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray
 class TabularPolicy(Policy):
     """`table[s, a]` is π(a|s) and `state_values[s]` is V(s). Both are NumPy arrays, written in place."""
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
+    def __init__(self, observation_space: spaces.Space, action_space: spaces.Discrete) -> None:
         super().__init__(observation_space, action_space)
-        if not is_finite(observation_space) or not isinstance(action_space, spaces.Discrete):
+        if not is_tabular(observation_space, action_space):
             raise ValueError(
                 "TabularPolicy needs Discrete observations (or a Tuple of them) and Discrete actions, "
                 f"not {observation_space} and {action_space}. Use MlpPolicy."

@@ -55,6 +55,10 @@ def is_finite(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
 
 
+def is_tabular(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
+    return is_finite(observation_space) and isinstance(action_space, spaces.Discrete)
+
+
 class Indexer:
     """Numbers the elements of a Discrete, a MultiDiscrete or a Tuple of Discrete spaces from 0.
 

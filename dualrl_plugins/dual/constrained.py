@@ -41,12 +41,14 @@ class ConstrainedDualV(DualVNetworks):
         self.cost = self._action_critic("cost", count, home=self.modules)
         self.modules["prices"] = self.prices = Prices(count)
 
-    def fit_scales(self) -> None:
-        if not self.scalars.fitted_rows:
-            costs = self.batches.replay.data.costs
-            typical = costs.reshape(len(costs), -1).float().square().mean(0).sqrt()
-            self.prices.units.copy_(typical.where(typical > 0, 1.0) / (1 - self.objective.gamma) ** 0.5)
-        super().fit_scales()
+    def _fit_units(self, grown: bool) -> None:
+        costs, state = self.batches.replay.data.costs, self.prices
+        typical = costs.reshape(len(costs), -1).float().square().mean(0).sqrt()
+        units = typical.where(typical > 0, 1.0) / (1 - self.objective.gamma) ** 0.5
+        if not self.scalars.fitted_rows or any(map(self._is_other_scale, (units / state.units).tolist())):
+            state.totals.mul_(units / state.units)
+            state.units.copy_(units)
+        super()._fit_units(grown)
 
     @torch.no_grad()
     def _policy_costs(self, features: Tensor) -> Tensor:

@@ -138,21 +138,33 @@ class NetworkProblem(DualProblem):
         if rows < self._next_fit:
             return
         self._next_fit = rows + min(rows // 4 + 1, REFIT_ROWS)
-        grown = rows > scalars.fitted_rows
+        # An agent that was loaded without its data waits for enough new rows to judge by.
+        grown = rows > (min(scalars.fitted_rows, REFIT_ROWS) if self.online else scalars.fitted_rows)
         if grown and (self.online or not scalars.fitted_rows):
             self.policy.scaler.fit(self._fitting_observations(), widen=bool(scalars.fitted_rows))
-        lowest, highest, typical = self._reward_sizes()
+        self._fit_units(grown)
+        scalars.fitted_rows = max(rows, scalars.fitted_rows)
+
+    def _fit_units(self, grown: bool) -> None:
+        scalars, (lowest, highest, typical) = self.scalars, self._reward_sizes()
         old = scalars.value_unit
-        if grown or lowest / old < scalars.lowest_reward or highest / old > scalars.highest_reward:
-            # The typical reward times √horizon: values then span a few units, however sparse the rewards.
-            unit = typical / math.sqrt(1 - self.objective.gamma) or old
-            if scalars.lowest_reward or scalars.highest_reward:
-                for critic in self.critics.values():
-                    critic.scale_output(old / unit)  # type: ignore[operator]
-            scalars.value_unit, scalars.fitted_rows = unit, max(rows, scalars.fitted_rows)
-            scalars.lowest_reward = min(lowest, scalars.lowest_reward * old) / unit
-            scalars.highest_reward = max(highest, scalars.highest_reward * old) / unit
-            self._take_given_weights()
+        # The typical reward times √horizon: values then span a few units, however sparse the rewards.
+        unit = typical / math.sqrt(1 - self.objective.gamma) or old
+        if self._is_other_scale(unit / old):
+            scalars.lowest_reward = scalars.highest_reward = 0.0
+        elif not grown and scalars.lowest_reward <= lowest / old and highest / old <= scalars.highest_reward:
+            return
+        if scalars.lowest_reward or scalars.highest_reward:
+            for critic in self.critics.values():
+                critic.scale_output(old / unit)  # type: ignore[operator]
+        scalars.value_unit = unit
+        scalars.lowest_reward = min(lowest, scalars.lowest_reward * old) / unit
+        scalars.highest_reward = max(highest, scalars.highest_reward * old) / unit
+        self._take_given_weights()
+
+    def _is_other_scale(self, ratio: float) -> bool:
+        """Whether a dataset given on loading is in units to which the old values do not carry over."""
+        return not (self.online or 1 / 2 < ratio < 2)
 
     def _count_rows(self) -> int:
         return self.batches.replay.n_added

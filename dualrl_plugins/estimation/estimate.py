@@ -11,7 +11,8 @@ from dualrl_plugins.data.fields import as_field, check_lengths
 from dualrl_plugins.estimation.interval import Bounds, ReturnEstimate
 from dualrl_plugins.estimation.rollouts import estimate_by_matching
 from dualrl_plugins.estimation.tables import estimate_on_table
-from dualrl_plugins.estimation.targets import Target, is_tabular, table_policy
+from dualrl_plugins.estimation.targets import Target, table_policy
+from dualrl_plugins.spaces import is_tabular
 from dualrl_plugins.tabular.validation import check_table
 
 HIDDEN_GOAL = 1.0  # what a table's untried pair may pay a step, where no logged step paid as much

@@ -11,7 +11,7 @@ from gymnasium import spaces
 
 from dualrl_plugins.data.fields import count_rows, in_chunks, take
 from dualrl_plugins.policies import Policy, TabularPolicy, draw_rows
-from dualrl_plugins.spaces import is_finite
+from dualrl_plugins.spaces import is_tabular
 from dualrl_plugins.tabular.validation import check_sums, check_table
 
 DRAWS = 4096  # for each state, from a model that can only be sampled
@@ -33,10 +33,6 @@ def table_policy(
         raise ValueError(f"policy must have the data's shape {policy.table.shape}, not {table.shape}.")
     policy.table[:] = table / check_sums("policy", table.sum(axis=1))[:, None]
     return policy
-
-
-def is_tabular(observation_space: spaces.Space, action_space: spaces.Space) -> bool:
-    return is_finite(observation_space) and isinstance(action_space, spaces.Discrete)
 
 
 class Target:

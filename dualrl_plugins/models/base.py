@@ -68,7 +68,7 @@ class Context:
             return self.draw_slots(count)
         ages, replay = self._draw_ages(CANDIDATES_PER_START * count), self.replay
         weights = self.visits.weights(ages.cpu().numpy(), len(replay) - replay.n_offline, self.gamma)
-        marks = (np.arange(count) + self.rng.random()) / count * weights.sum()
+        marks = (np.arange(count) + 0.5) / count * weights.sum()  # the candidates come in random order
         return replay.slots_by_age(ages[weights.cumsum().searchsorted(marks).clip(max=len(ages) - 1)])
 
     def _draw_ages(self, count: int) -> "torch.Tensor":

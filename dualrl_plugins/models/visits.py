@@ -1,6 +1,7 @@
 """How much each collected row counts in the discounted occupancy."""
 
 from array import array
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ class Visits:
     """Keeps, for each collected row, the number of steps since its episode began."""
 
     def __init__(self) -> None:
-        self._elapsed, self._clocks = array("i"), np.zeros(0, int)
+        self._elapsed, self._clocks, self._episodic = array("i"), np.zeros(0, int), False
 
     def restart(self, n_envs: int) -> None:
         self._clocks = np.zeros(n_envs, int)
@@ -20,20 +21,19 @@ class Visits:
         """Take one step of each env."""
         self._elapsed.extend(self._clocks.tolist())
         self._clocks = (self._clocks + 1) * ~ended
+        self._episodic |= bool(ended.any())
 
     def weights(self, ages: np.ndarray, n_collected: int, gamma: float) -> np.ndarray:
         """γ^t for rows that are `ages` older than the newest. Older ones, a dataset's, get the mean."""
-        elapsed = np.asarray(self._elapsed)
-        known = ages < min(n_collected, len(elapsed))
-        steps, weights = elapsed[-1 - ages[known]], np.ones(len(ages))
-        # While no env has been seen to start again, its start is no place to prepare for.
-        if len(steps) and self._clocks.sum() < len(elapsed):
-            weights[known] = np.maximum(gamma**steps, LEAST_WEIGHT)
+        known, weights = ages < min(n_collected, len(self._elapsed)), np.ones(len(ages))
+        if self._episodic and known.any():  # an env that never starts again has no start to prepare for
+            weights[known] = np.maximum(gamma ** np.take(self._elapsed, -1 - ages[known]), LEAST_WEIGHT)
             weights[~known] = weights[known].mean()
         return weights
 
-    def state_dict(self) -> dict[str, np.ndarray]:
-        return {"elapsed": np.array(self._elapsed), "clocks": self._clocks}
+    def state_dict(self) -> dict[str, Any]:
+        return {"elapsed": np.array(self._elapsed), "clocks": self._clocks, "episodic": self._episodic}
 
-    def load_state_dict(self, state: dict[str, np.ndarray]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         self._elapsed, self._clocks = array("i", state["elapsed"].tolist()), state["clocks"]
+        self._episodic = state["episodic"]

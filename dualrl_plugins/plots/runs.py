@@ -18,8 +18,8 @@ def run_figures(
     """Learning curves of all runs in and below `paths`, then the figures of each group's first model."""
     results = Results.read(*paths)
     logged = results.metrics()
-    losses = [name for name in logged if name.startswith("train/")]
-    for metric in metrics or [name for name in USUAL_METRICS if name in logged] or losses:
+    training = [name for name in logged if name.startswith("train/")]
+    for metric in metrics or [name for name in USUAL_METRICS if name in logged] or training:
         yield file_stem(metric), results.figure(metric, x)
     groups = results.groups()
     for (task, method), (run, *_) in groups.items():

@@ -15,7 +15,7 @@ from dualrl_plugins.environments import make_env
 from dualrl_plugins.runs.config import RunConfig, agent_factory, agent_settings
 from dualrl_plugins.runs.settings import Settings
 from dualrl_plugins.runs.sources import DATA
-from dualrl_plugins.spaces import is_finite
+from dualrl_plugins.spaces import is_tabular
 from dualrl_plugins.tracking.base import Logger
 
 PARTS = ("divergence", "model", "solver")
@@ -36,7 +36,7 @@ def load_dataset(source: str | None, config: RunConfig) -> Dataset | None:
 
 def default_policy(factory: Any, observations: spaces.Space, actions: spaces.Space) -> str:
     has_tables = "TabularPolicy" in getattr(factory, "policy_aliases", ["TabularPolicy"])
-    if has_tables and is_finite(observations) and isinstance(actions, spaces.Discrete):
+    if has_tables and is_tabular(observations, actions):
         return "TabularPolicy"
     if isinstance(observations, spaces.Dict):
         return "MultiInputPolicy"

@@ -75,13 +75,13 @@ def sweep(
             if report:
                 importlib.import_module("matplotlib.figure")  # while the other runs go on
 
-    results = Results([_outcome(job, failures.get(job.settings["out"])) for job in jobs], metrics)
+    results = Results([_ended_run(job, failures.get(job.settings["out"])) for job in jobs], metrics)
     if report:
         _report(results, out)
     return results
 
 
-def _outcome(job: Job, failure: Failure) -> Run:
+def _ended_run(job: Job, failure: Failure) -> Run:
     folder, error = RunFolder(job.settings["out"]), None
     if (result := folder.read_result()) is None:
         failure = failure or {"error": f"Its worker and this machine do not share {folder.path}."}

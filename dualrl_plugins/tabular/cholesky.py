@@ -7,7 +7,7 @@ from numba import njit
 from scipy import sparse
 
 from dualrl_plugins.tabular.ordering import hubs_last, minimum_degree, nested_dissection
-from dualrl_plugins.tabular.sweeps import Compressed, compressed
+from dualrl_plugins.tabular.passes import Compressed, compressed
 
 kernel = njit(cache=True, fastmath={"contract", "reassoc"}, error_model="numpy")
 

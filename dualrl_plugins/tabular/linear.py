@@ -31,17 +31,17 @@ def policy_chain(transitions: sparse.csr_array, policy: np.ndarray) -> sparse.cs
 
 def _iterate(system: sparse.csr_array, rhs: np.ndarray) -> np.ndarray | None:
     """BiCGSTAB on the fixed point of a Gauss-Seidel pass, or None if it stalls."""
-    from dualrl_plugins.tabular import sweeps  # loads Numba, which small chains can do without
+    from dualrl_plugins.tabular import passes  # loads Numba, which small chains can do without
 
     size, diagonal = len(rhs), system.diagonal()
-    order = sweeps.successors_first(sweeps.compressed(system))
+    order = passes.successors_first(passes.compressed(system))
     links = sparse.diags_array(1 / diagonal) @ (sparse.diags_array(diagonal) - system)
-    indptr, indices, data = sweeps.compressed(links.tocsr()[order])
+    indptr, indices, data = passes.compressed(links.tocsr()[order])
     rows, zeros = (indptr[:-1], indptr[1:], indices, data), np.zeros(size)
 
     def sweep(x: np.ndarray, payoff: np.ndarray) -> np.ndarray:
         x = x.copy()
-        sweeps.follow(rows, payoff, order, x, x)
+        passes.follow(rows, payoff, order, x, x)
         return x
 
     operator = linalg.LinearOperator((size, size), lambda x: x - sweep(x, zeros), dtype=float)

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from scipy import sparse
 
-from dualrl_plugins.tabular import sweeps
+from dualrl_plugins.tabular import passes
 from dualrl_plugins.tabular.linear import ROUNDOFF, SMALL, discounted_sum
 
 # A large MDP's values get within both of these of V*. A small one's get to rounding error.
@@ -26,7 +26,7 @@ class Search:
         self.values = self.rewards.ravel()[self.pairs]
         self.change = np.inf
         self._floor = min(self.values.min(), 0) / (1 - gamma)
-        self._rows, entries = sweeps.compressed(transitions), transitions.nnz
+        self._rows, entries = passes.compressed(transitions), transitions.nnz
         starts, ends, self._held = np.empty((3, size), np.uint32)
         self._chain = starts, ends, np.empty(entries, np.uint32), np.empty(entries)
         self._payoff = np.empty(size)
@@ -44,14 +44,14 @@ class Search:
             # Policy iteration ends superlinearly, so later policies deserve closer evaluation.
             target = max(span * min(MIXING_GAIN, span / first), enough)
             for count in itertools.count(-1):
-                low, high = sweeps.follow(self._chain, self._payoff, self.states, self.values, spare)
+                low, high = passes.follow(self._chain, self._payoff, self.states, self.values, spare)
                 if high - low <= target:
                     break
                 self.values, spare = spare, self.values
                 if not high - low <= span * 0.9**count:
                     return False
             rise, challenged = rise + self.gamma * (self.values - challenged).max(), self.values.copy()
-            sweeps.challenge(self._rows, rewards, self.gamma, ceilings, rise, self.values, spare, self.pairs)
+            passes.challenge(self._rows, rewards, self.gamma, ceilings, rise, self.values, spare, self.pairs)
             changes = spare - self.values
             low, high = changes.min(), changes.max()
             self.values, spare, span = spare, self.values, high - low
@@ -70,7 +70,7 @@ class Search:
         self.values.fill(self._floor)
         order, reverse = self.states, self.states[::-1].copy()
         for way in (order, reverse):
-            sweeps.spread(self._rows, self.rewards, self.gamma, way, self._floor * (1 - 1e-9), self.values)
+            passes.spread(self._rows, self.rewards, self.gamma, way, self._floor * (1 - 1e-9), self.values)
         for turn in range(20 + int(len(order) ** 0.5) // 5):  # then exact evaluations would be cheaper
             self.change = np.abs(self._improve(order, self.values)).max()
             enough = self._enough(self.values)
@@ -80,7 +80,7 @@ class Search:
             if turn % TURNS_PER_ORDER == 0:
                 self._arrange(np.argsort(-self.values).astype(np.uint32))
             self._select(fold_loops=True)
-            self._evaluate_roughly(max(self.change * EVALUATION_GAIN, enough / 2), passes=2 + turn // 2)
+            self._evaluate_roughly(max(self.change * EVALUATION_GAIN, enough / 2), stride=2 + turn // 2)
         return False
 
     def evaluate_exactly(self) -> None:
@@ -95,19 +95,19 @@ class Search:
             for order in (self.states, self.states[::-1].copy()):
                 self._improve(order, self.values)
 
-    def _evaluate_roughly(self, target: float, passes: int) -> None:
+    def _evaluate_roughly(self, target: float, stride: int) -> None:
         """A few passes. If they settle into slow geometric decay, jump to its limit (Aitken)."""
         history = []
-        for count in range(3 * passes):
-            if count % passes == 0:
+        for count in range(3 * stride):
+            if count % stride == 0:
                 history.append(self.values.copy())
-            low, high = sweeps.follow(self._chain, self._payoff, self._order, self.values, self.values)
+            low, high = passes.follow(self._chain, self._payoff, self._order, self.values, self.values)
             if max(high, -low) <= target:
                 return
         last = (self.values - history[2]) / self.change
         slowing = (history[2] - history[1]) / self.change - last
         if size := slowing @ slowing:
-            jump = min(max(last @ slowing / size, 0), 1 / (1 - self.gamma**passes))
+            jump = min(max(last @ slowing / size, 0), 1 / (1 - self.gamma**stride))
             self.values += jump * self.change * last
 
     def _enough(self, values: np.ndarray, rounding: float = ROUNDOFF) -> float:
@@ -118,15 +118,15 @@ class Search:
 
     def _improve(self, order: np.ndarray, out: np.ndarray) -> tuple[float, float]:
         rows, in_place = self._rows, out is self.values
-        return sweeps.improve(rows, self.rewards, self.gamma, order, in_place, self.values, out, self.pairs)
+        return passes.improve(rows, self.rewards, self.gamma, order, in_place, self.values, out, self.pairs)
 
     def _arrange(self, order: np.ndarray) -> None:
         """Empty the policy's chain, and have it hold the states in this order."""
         self._order, self._held[:] = order, self.rewards.size
-        sweeps.lay_out(self._rows[0], self.rewards.shape[1], order, self._chain[0])
+        passes.lay_out(self._rows[0], self.rewards.shape[1], order, self._chain[0])
 
     def _select(self, fold_loops: bool) -> None:
         rewards, order, held = self.rewards.ravel(), self._order, self._held
-        sweeps.select(
+        passes.select(
             self._rows, rewards, self.gamma, order, self.pairs, fold_loops, held, self._chain, self._payoff
         )

@@ -15,7 +15,7 @@ class Solution:
         values: (S,) the dual variable, which is V* in the plain program. Under budgets it values the
             rewards less the costs at their shadow prices.
         policy: (S, A) action probabilities.
-        objective: E_d[R] - α·D_f(d ‖ d^O). Its first term is (1 - γ) times the expected return.
+        objective: E_d[R] - α·D_f(d ‖ d^O), plus any entropy bonus. E_d[R] is (1 - γ) times the return.
         gap: a bound on the distance from `objective` to the optimum.
         costs: (K,) the expected discounted total of each cost.
         shadow_prices: (K,) the return gained per unit of each budget.

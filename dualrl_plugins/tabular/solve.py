@@ -56,7 +56,7 @@ def solve(
         usable = usable_pairs(mdp, weights > 0, gamma)
 
     if alpha > 0 or entropy > 0 or len(costs):
-        from dualrl_plugins.tabular.program import Program  # loads Numba
+        from dualrl_plugins.tabular.program import Program  # the plain solve starts sooner without it
 
         return Program(mdp, gamma, usable, costs, budget).solve(generator, alpha, weights, entropy)
     rewards = mdp.rewards if reference is None else np.where(usable, mdp.rewards, -np.inf)

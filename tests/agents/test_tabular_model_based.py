@@ -220,3 +220,8 @@ def test_a_given_period_is_kept_to():
 def test_bad_settings_are_refused_before_learning(policy, settings, message):
     with pytest.raises(ValueError, match=message):
         CDPO(policy, chain(), **settings)
+
+
+def test_regret_is_unknown_under_a_wrapper_that_changes_the_problem():
+    swapped = gym.wrappers.TransformAction(gym.make("FrozenLake-v1"), lambda action: 3 - action, None)
+    assert CDPO("TabularPolicy", swapped).learn(5).regret is None

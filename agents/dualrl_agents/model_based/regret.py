@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
+from dualrl_plugins.environments import TRANSFORMS
 from dualrl_plugins.replay import Transitions
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
@@ -27,6 +28,8 @@ class Regret:
         """None unless `env` has a model of the states and actions that the agent sees."""
         seen = env.observation_space, env.action_space
         if not isinstance(seen[0], spaces.Discrete) or not (env.has_attr("mdp") or env.has_attr("P")):
+            return None
+        if any(env.env_is_wrapped(wrapper, 0)[0] for wrapper in TRANSFORMS):
             return None
         try:
             mdp = TabularMDP.from_env(env.get_attr("unwrapped", 0)[0])

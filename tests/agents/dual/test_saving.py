@@ -253,16 +253,34 @@ def test_an_exported_policy_acts_as_predict_does(tiny_agent, tmp_path, kind, suf
         np.testing.assert_allclose(run(batch), agent.predict(batch, deterministic=True)[0], atol=1e-5)
 
 
-def bandit(reward, rows):
+def bandit(reward, rows, cost=1.0):
     states = np.random.default_rng(0).uniform(size=(rows, 3)).astype(np.float32)
-    return Dataset(states, np.arange(rows) % 2, np.full(rows, reward), states)
+    return Dataset(
+        states,
+        np.arange(rows) % 2,
+        np.full(rows, reward),
+        states,
+        costs=np.full(rows, cost),
+        initial_observations=states,
+    )
 
 
-def test_values_follow_larger_rewards_in_a_smaller_dataset_given_on_loading():
+@pytest.mark.parametrize(("reward", "rows"), [(9.0, 50), (1.5, 50), (-1e-3, 50), (-1e-3, 300)])
+def test_values_follow_the_rewards_of_a_dataset_given_on_loading(reward, rows):
     settings = {"gamma": 0.5, "policy_kwargs": {"net_arch": [8]}, "batch_size": 16, "learning_rate": 0.01}
-    agent, richer = DualQ("MlpPolicy", dataset=bandit(1.0, 200), seed=0, **settings).learn(5), bandit(9.0, 50)
-    loaded = DualQ.load(saved(agent), dataset=richer).learn(400)
-    assert loaded.values(richer.observations).mean() == pytest.approx(9 / (1 - 0.5), rel=0.1)
+    agent, other = (
+        DualQ("MlpPolicy", dataset=bandit(1.0, 200), seed=0, **settings).learn(5),
+        bandit(reward, rows),
+    )
+    loaded = DualQ.load(saved(agent), dataset=other).learn(400)
+    assert loaded.values(other.observations).mean() == pytest.approx(reward / (1 - 0.5), rel=0.1)
+
+
+def test_expected_costs_follow_a_dataset_in_other_units():
+    settings = {"gamma": 0.5, "policy_kwargs": {"net_arch": [8]}, "batch_size": 16, "learning_rate": 0.01}
+    agent = DualV("MlpPolicy", dataset=bandit(1.0, 50), budget=3, seed=0, **settings).learn(5)
+    loaded = DualV.load(saved(agent), dataset=bandit(1.0, 50, cost=1e-6), budget=3e-6).learn(500)
+    assert loaded.expected_costs[0] == pytest.approx(2e-6, rel=0.1)
 
 
 def test_a_loaded_agent_takes_another_batch_size(tiny_agent, noise_env):
