@@ -75,7 +75,7 @@ def draw_rows(probabilities: np.ndarray, rng: np.random.Generator) -> np.ndarray
 class TabularPolicy(Policy):
     """`table[s, a]` is π(a|s) and `state_values[s]` is V(s). Both are NumPy arrays, written in place."""
 
-    def __init__(self, observation_space: spaces.Space, action_space: spaces.Discrete) -> None:
+    def __init__(self, observation_space: spaces.Space, action_space: Any) -> None:
         super().__init__(observation_space, action_space)
         if not is_tabular(observation_space, action_space):
             raise ValueError(
