@@ -3,8 +3,8 @@
     python benchmarks/deep_learning.py OUT [--tasks NAME ...] [--methods NAME ...] [--seeds N] [--figure PNG]
 
 Finished runs in OUT are skipped and interrupted ones go on, so the grid can be filled in piece by piece.
-Budget for one seed of CDPO on one core: about a minute on each pendulum, and five on Pusher and HalfCheetah,
-where its model-based baselines get half the steps. The default grid takes about five core-hours.
+Budget for one seed of CDPO on one core: about a minute on each pendulum, six on Pusher and eight on
+HalfCheetah. There its model-based baselines get fewer steps. The default grid takes about five core-hours.
 """
 
 import argparse
@@ -32,7 +32,7 @@ TASKS = {
     "swing-up": task(SWING_UP, 2400, 200, 5, goal=160),
     "sparse": task(SWING_UP, 4000, 500, 5, goal=100, sparse=True, action_cost=0.2),
     "pusher": task("Pusher-v5", 20_000, 2500, 20, goal=-30, seeds=3),
-    "cheetah": task("HalfCheetah-v5", 15_000, 2500, 3, goal=4000, seeds=3),
+    "cheetah": task("HalfCheetah-v5", 30_000, 2500, 3, goal=4000, seeds=3),
 }
 METHODS = {
     "cdpo": {"agent": "cdpo"},
@@ -66,13 +66,14 @@ def config(task_name, method_name, seeds):
 
 
 def row(task_name, method_name, runs):
-    """Each seed's figures. A dash is a goal not reached."""
+    """Each seed's figures. "On the way" is halfway, or where the model-based baselines stop."""
     settings, goal, _ = TASKS[task_name]
+    midpoint = MODEL_BASED_STEPS.get(task_name, settings["timesteps"] / 2)
     firsts, halfway, ends, digits = [], [], [], int(abs(goal) < 100)
     for run in runs:
         steps, returns = run.curve(METRIC)
         firsts.append(f"{steps[returns >= goal][0]:.0f}" if (returns >= goal).any() else "-")
-        halfway.append(np.append(np.nan, returns[steps <= settings["timesteps"] / 2])[-1])
+        halfway.append(np.append(np.nan, returns[steps <= midpoint])[-1])
         ends.append(returns[-1])
     cells = [task_name, method_name, f"{steps[-1]:.0f}", " ".join(firsts)]
     for column in (halfway, ends):
@@ -89,7 +90,7 @@ def main():
     parser.add_argument("--workers", type=int)
     parser.add_argument("--figure", type=Path, help="where to draw the learning curves")
     arguments, curves = parser.parse_args(), {}
-    print("| Task | Method | Steps | To the goal | Return at half of CDPO's steps | At the end |")
+    print("| Task | Method | Steps | To the goal | Return on the way | At the end |")
     print("|---" * 6 + "|")
     for name in arguments.tasks:
         usual = ["cdpo"] if name == "cartpole" else [*METHODS, *(ABLATIONS if name == "pendulum" else ())]
