@@ -2,10 +2,13 @@
 
 To add a version, build these with `seed=0`, and save each as `fixtures/version_N_NAME.zip`:
 
-    table    DualV("TabularPolicy", "FrozenLake-v1", dataset=Dataset.uniform(env, 5000)).learn(1)
-    network  DualQ("MlpPolicy", "Pendulum-v1", dataset=Dataset.collect(env, n_steps=400),
-                   policy_kwargs={"net_arch": [8]}).learn(50)
-    cdpo     CDPO("TabularPolicy", "dualrl/NChain-v0").learn(500)
+    table      DualV("TabularPolicy", "FrozenLake-v1", dataset=Dataset.uniform(env, 5000)).learn(1)
+    network    DualQ("MlpPolicy", "Pendulum-v1", dataset=Dataset.collect(env, n_steps=400),
+                     policy_kwargs={"net_arch": [8]}).learn(50)
+    imitation  the same with ILQ
+    cdpo       CDPO("TabularPolicy", "dualrl/NChain-v0").learn(500)
+    ensemble   CDPO("MlpPolicy", "Pendulum-v1", model=Ensemble(2, [8]),
+                    policy_kwargs={"net_arch": [8]}).learn(220)
 
 Beside each, `version_N_NAME.json` holds a few `observations`, and the `actions` (deterministic) and
 `values` that the agent gave for them before it was saved.
@@ -22,7 +25,7 @@ from dualrl_plugins.archive import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("name", ["table", "network", "cdpo"])
+@pytest.mark.parametrize("name", ["table", "network", "imitation", "cdpo", "ensemble"])
 def test_a_saved_model_predicts_as_recorded(version, name):
     path = Path(__file__).parent / "fixtures" / f"version_{version}_{name}.zip"
     agent, recorded = Agent.load(path), json.loads(path.with_suffix(".json").read_text())
