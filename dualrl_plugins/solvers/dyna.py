@@ -15,7 +15,11 @@ class Dyna(ActorCritic):
     """Fits the critic to λ-returns of fresh rollouts, and moves the actor towards what the critic prefers."""
 
     def __init__(
-        self, horizon: int | None = 4, updates_per_step: float = 8.0, noise: float = 0.3, actor_every: int = 2
+        self,
+        horizon: int | None = None,
+        updates_per_step: float = 8.0,
+        noise: float = 0.3,
+        actor_every: int = 2,
     ) -> None:
         super().__init__(horizon, updates_per_step, noise)
         self.actor_every = check_count("actor_every", actor_every)

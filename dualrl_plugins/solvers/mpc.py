@@ -34,7 +34,7 @@ class MPC(Dyna):
         lookahead: int = 5,
         candidates: int = 64,
         iterations: int = 4,
-        horizon: int | None = 4,
+        horizon: int | None = None,
         updates_per_step: float = 4.0,
         noise: float = 0.3,
     ) -> None:

@@ -113,7 +113,7 @@ class ModelBasedAgent(Agent):
         self.model.observe(transitions)
         self.context.n_observed += self.n_envs
         if not self.planner.tabular:
-            self.context.visits.add(transitions.terminations | transitions.truncations)
+            self.context.visits.add(transitions.terminations, transitions.truncations)
         if self._regret_of is not None:
             self._regret += self._regret_of(transitions)
 
