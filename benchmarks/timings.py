@@ -1,4 +1,4 @@
-"""Run every timing benchmark in turn. It takes under ten minutes, and needs a quiet machine.
+"""Run every timing benchmark in turn. It takes about 13 minutes, and needs a quiet machine.
 
     python benchmarks/timings.py [--d3rlpy PYTHON] [--mbrl PYTHON] [--only NAME ...]
 
