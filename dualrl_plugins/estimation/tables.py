@@ -40,7 +40,7 @@ class LoggedChain:
         _, first, numbers = np.unique(index(seen), return_index=True, return_inverse=True)
         states, following, self.starts = np.split(numbers, [len(dataset), 2 * len(dataset)])
         self.rows = Transitions.of(dataset)._replace(observations=states, next_observations=following)
-        layout = TabularPolicy(spaces.Discrete(len(first)), dataset.action_space)  # type: ignore[arg-type]
+        layout = TabularPolicy(spaces.Discrete(len(first)), dataset.action_space)
         counts = Counts.empty(layout.n_states, layout.n_actions)
         counts.add(self.rows, layout)
         counts.add_starts(self.starts)
