@@ -104,10 +104,11 @@ def test_rescaling_the_critic_leaves_its_values_alone():
 @pytest.mark.parametrize(("solver", "discrete"), CASES)
 def test_q_follows_the_reference_and_pi_the_mean_of_the_members(solver, discrete):
     reference, members = Bandit(1.0), Bandit(-2.5, 0.5)  # their mean reward peaks at -1
-    agent = build(solver, Fixed(reference, members), discrete, conservative=False).learn(1)
+    # Dyna's continuous actor overshoots until Q catches up.
+    effort = {"period": 600, "batch_size": 256} if (solver, discrete) == ("dyna", False) else {}
+    agent = build(solver, Fixed(reference, members), discrete, conservative=False, **effort).learn(1)
     assert best(agent) == pytest.approx(1, abs=0.25)
-    for _ in range(4 if (solver, discrete) == ("dyna", False) else 1):  # it overshoots until Q catches up
-        agent.planner.conservative_update(members, reference, eta=10)
+    agent.planner.conservative_update(members, reference, eta=10)
     assert best(agent) == pytest.approx(-1, abs=0.7 if solver == "mpc" else 0.35)  # its search starts at q
 
 
