@@ -3,8 +3,8 @@
     python benchmarks/deep_learning.py OUT [--tasks NAME ...] [--methods NAME ...] [--seeds N] [--figure PNG]
 
 Finished runs in OUT are skipped and interrupted ones go on, so the grid can be filled in piece by piece.
-Budget for one seed of CDPO on one core: about a minute on each pendulum, six on Pusher and eight on
-HalfCheetah. There its model-based baselines get fewer steps. The default grid takes about five core-hours.
+Budget for one seed of CDPO on one core: about a minute on each pendulum, and nine on Pusher and
+HalfCheetah. There its model-based baselines get fewer steps. The default grid takes about seven core-hours.
 """
 
 import argparse
