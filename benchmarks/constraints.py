@@ -73,8 +73,6 @@ if __name__ == "__main__":
         "dataset": str(path),
         "gamma": GAMMA,
         "eval_episodes": 0,
-    }
-    config |= {
         "timesteps": arguments.updates,
         "seeds": arguments.seeds,
         "grid": {"budget": arguments.budgets},
@@ -84,7 +82,7 @@ if __name__ == "__main__":
         raise SystemExit(results.failures[0].error)
     print("| Budget | Seed | Cost | The critic's estimate | Return | Shadow price |\n" + "|---" * 6 + "|")
     for run in results.runs:
-        agent = DualV.load(run.folder.path / "model.zip")
+        agent = DualV.load(run.folder.model)
         earned, spent = measured(agent)
         cells = f"{spent:.1f} | {agent.expected_costs[0]:.1f} | {earned:.0f} | {agent.shadow_prices[0]:.1f}"
         print(f"| {agent.options.budget:g} | {run.seed} | {cells} |", flush=True)

@@ -51,9 +51,10 @@ def row_shapes(field: Field) -> Any:
     return map_field(lambda array: array.shape[1:], field)
 
 
-def in_chunks(function: Callable[[np.ndarray], np.ndarray], rows: np.ndarray) -> np.ndarray:
+def in_chunks(function: Callable[[Field], np.ndarray], rows: Field) -> np.ndarray:
     """`function(rows)`, a part at a time, for a function that widens each row, as a one-hot input does."""
-    return np.concatenate([function(chunk) for chunk in np.array_split(rows, len(rows) // CHUNK_ROWS + 1)])
+    firsts = range(0, max(count_rows(rows), 1), CHUNK_ROWS)
+    return np.concatenate([function(take(rows, slice(row, row + CHUNK_ROWS))) for row in firsts])
 
 
 def rows_where(test: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from dualrl_plugins.data.fields import CHUNK_ROWS, count_rows, in_chunks, take
+from dualrl_plugins.data.fields import in_chunks
 from dualrl_plugins.nn.scaling import make_scaler
 from dualrl_plugins.replay import as_tensors
 from dualrl_plugins.spaces import is_finite
@@ -30,8 +30,7 @@ class Encoder:
             self._projection = torch.tensor(rng.standard_normal((width, WIDEST), np.float32) / WIDEST**0.5)
 
     def __call__(self, elements: Any) -> np.ndarray:
-        firsts = range(0, count_rows(elements), CHUNK_ROWS)
-        return np.concatenate([self._encode(take(elements, slice(row, row + CHUNK_ROWS))) for row in firsts])
+        return in_chunks(self._encode, elements)
 
     def _encode(self, elements: Any) -> np.ndarray:
         scaled = self._scaler(as_tensors(elements, CPU))
