@@ -35,6 +35,10 @@ class MLP(nn.Module):
         self._pairs: list[tuple[Tensor, Tensor]] = [(layer.weight, layer.bias) for layer in self.layers]  # type: ignore[misc]
         self.activation, self.normalise = activation, normalise
         self.scale_output(output_gain)
+        # Torch's layer norm takes half the time when it is given a gain and a shift, even idle ones.
+        for width in set(sizes[1:-1]) if normalise else ():
+            self.register_buffer(f"ones_{width}", torch.ones(width), persistent=False)
+            self.register_buffer(f"zeros_{width}", torch.zeros(width), persistent=False)
 
     @torch.no_grad()
     def scale_output(self, factor: float) -> None:
@@ -52,6 +56,7 @@ class MLP(nn.Module):
             else:
                 x = functional.linear(x.float() if fast else x, weight, bias)
             if self.normalise:
-                x = torch.layer_norm(x, x.shape[-1:])
+                width, buffers = x.shape[-1], self._buffers
+                x = torch.layer_norm(x, [width], buffers[f"ones_{width}"], buffers[f"zeros_{width}"])
             x = self.activation(x)
         return functional.linear(x.float() if fast else x, *output)
