@@ -35,6 +35,8 @@ class ConstrainedDualV(DualVNetworks):
     π never sees C, or it would seek out the actions whose cost C underrates.
     """
 
+    policy_interval = 2  # C is bootstrapped from π
+
     def _build(self) -> None:
         super()._build()
         count = len(self.objective.budgets)

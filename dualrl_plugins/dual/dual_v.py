@@ -14,7 +14,6 @@ from dualrl_plugins.solvers.base import Losses
 
 ALPHA_INTERVAL, ALPHA_RATE = 4, 0.02
 ALPHA_RANGE = (1e-5, 10.0)  # in value units
-POLICY_INTERVAL = 2  # nothing is bootstrapped from π, so it can learn at half the pace
 MOST_CHOICES = 4  # continuous actions count as this many
 BUDGET_SHARE = 0.6  # of the divergence of a greedy policy from a uniform choice of action
 BINARY_BUDGET_SHARE = 0.25  # two actions tie so often that a larger share could only be spent on noise
@@ -22,6 +21,10 @@ BINARY_BUDGET_SHARE = 0.25  # two actions tie so often that a larger share could
 
 class DualVNetworks(NetworkProblem):
     """V minimises the objective, with B regressed on r + γV(s'). π is extracted from the weights."""
+
+    momentum = 0.5  # V chases B and B chases V: with more, they overshoot each other and swing
+    whitens = True
+    policy_interval = 4  # nothing is bootstrapped from π, so it can learn at a slower pace
 
     def _build(self) -> None:
         self.critics["value"] = self.value = self._network()
@@ -58,7 +61,7 @@ class DualVNetworks(NetworkProblem):
         self._latest = (baseline, errors, weights)
         if self.objective.alpha is None and self.scalars.updates % ALPHA_INTERVAL == 0:
             self._adapt_alpha(weights)
-        if self.scalars.updates % POLICY_INTERVAL == 0:
+        if self.scalars.updates % self.policy_interval == 0:
             auxiliary = auxiliary + self._extraction_loss(features, batch.actions, weights, baseline)
         return Losses(*self._dual_losses(values, values, successor, weights), auxiliary)
 

@@ -1,5 +1,7 @@
 """IL-Q* on networks."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from dualrl_plugins.dual.networks import MOST_WEIGHT
 from dualrl_plugins.solvers.base import Losses
 
 TEMPERATURE = 0.1
+MOST_DECAY, DECAY_ROWS = 1.0, 1000  # past that many rows, weight decay falls as a prior's share does
 
 
 class ILQNetworks(DualVNetworks):
@@ -22,11 +25,14 @@ class ILQNetworks(DualVNetworks):
     took, where a free Q is untrained and diverges.
     """
 
+    whitens = False  # what an expert holds nearly still says little about its actions
+
     def _build(self) -> None:
         super()._build()
         objective = self.objective
         self._cloning = Weighting(objective.divergence, MOST_WEIGHT, signed=not objective.follows_flow)
         self._alpha, self._entropy = objective.alpha or 1.0, objective.entropy or TEMPERATURE
+        self._decaying: list[Tensor] = list(self.actor.parameters())
 
     def _reward_sizes(self) -> tuple[float, float, float]:
         return 0.0, 1.0, 1.0
@@ -34,6 +40,14 @@ class ILQNetworks(DualVNetworks):
     @property
     def alpha(self) -> float:
         return self._alpha
+
+    def apply(self, gradients: Sequence[Tensor]) -> None:
+        """A few discrete choices can be fitted exactly, slips included, unless π's weights decay."""
+        super().apply(gradients)
+        if self.discrete:
+            decay = MOST_DECAY * min(DECAY_ROWS / self._count_rows(), 1)
+            with torch.no_grad():
+                torch._foreach_mul_(self._decaying, math.exp(-decay * self.learning_rate))
 
     def _action_values(self, features: Tensor, actions: Tensor, fast: bool = False) -> tuple[Tensor, Tensor]:
         values = self._values(features, fast)

@@ -69,6 +69,9 @@ class ActionCritic:
 class NetworkProblem(DualProblem):
     """A subclass writes `_build`, `_losses` and `_values`."""
 
+    momentum = 0.9
+    whitens = False  # whether a dataset's observations are decorrelated
+
     def __init__(
         self, objective: Objective, policy: NeuralPolicy, batches: Batches, generator: torch.Generator
     ) -> None:
@@ -82,9 +85,8 @@ class NetworkProblem(DualProblem):
         self.modules["critics"] = self.critics
         self._build()
         self.modules.to(policy.device)
-        self.optimiser = Adam(
-            p for p in (*policy.parameters(), *self.modules.parameters()) if p.requires_grad
-        )
+        trained = (p for p in (*policy.parameters(), *self.modules.parameters()) if p.requires_grad)
+        self.optimiser = Adam(trained, betas=(self.momentum, 0.999))
         self._mass = torch.full((batches.size,), 1 / batches.size, device=policy.device)
         self._latest: tuple[Tensor, ...] | None = None  # V, Bellman errors and weights
         self._snapshot: dict[str, Any] | None = None
@@ -141,7 +143,11 @@ class NetworkProblem(DualProblem):
         # An agent that was loaded without its data waits for enough new rows to judge by.
         grown = rows > (min(scalars.fitted_rows, REFIT_ROWS) if self.online else scalars.fitted_rows)
         if grown and (self.online or not scalars.fitted_rows):
-            self.policy.scaler.fit(self._fitting_observations(), widen=bool(scalars.fitted_rows))
+            scaler, observations = self.policy.scaler, self._fitting_observations()
+            scaler.fit(observations, widen=bool(scalars.fitted_rows))
+            # Online, later rows leave the directions that the first kept to. An extractor may pick columns.
+            if self.whitens and not self.online and self.policy.extractor is None:
+                scaler.whiten(observations)
         self._fit_units(grown)
         scalars.fitted_rows = max(rows, scalars.fitted_rows)
 

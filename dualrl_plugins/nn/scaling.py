@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from dualrl_plugins.spaces import is_finite
 
 FITTING_ROWS = 100_000  # enough for a mean and a spread, however large the data
+MOST_WHITENED = 32  # columns. Among many, the thin directions are mostly noise
+MOST_GAIN = 10
+SPREAD_PER_DEVIATION = 1.4826  # a normal's standard deviation over its median absolute deviation
 
 
 class Scaler(nn.Module):
@@ -21,10 +24,14 @@ class Scaler(nn.Module):
     def fit(self, observations: Any, *, widen: bool = False) -> None:
         """Learn the scaling from data. `widen` changes it only as far as the data has outgrown it."""
 
+    def whiten(self, observations: Any) -> None:
+        """After `fit`, magnify the directions in which typical rows hardly vary."""
+
 
 class Standardise(Scaler):
     mean: Tensor
     spread: Tensor
+    whitening: Tensor | None
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
@@ -34,23 +41,52 @@ class Standardise(Scaler):
         dtype = torch.float64 if space.dtype == np.float64 else torch.float32
         self.register_buffer("mean", torch.zeros(size, dtype=dtype))
         self.register_buffer("spread", torch.ones(size, dtype=dtype))
+        self.register_buffer("whitening", None)
 
     def fit(self, observations: Tensor, *, widen: bool = False) -> None:
-        values = observations[:: len(observations) // FITTING_ROWS + 1]
-        values = values.reshape(len(values), -1).double()
+        values = _sample(observations, FITTING_ROWS).double()
         if not widen:
             self.mean.copy_(values.mean(0))
         spread = (values - self.mean).square().mean(0).sqrt()
         # A column keeps its units, with a spread of 1, for as long as it is constant.
         least = self.spread.where(self.spread != 1, 0.0) * widen
         spread = spread.maximum(least)
-        self.spread.copy_(spread.where(spread > 1e-7 * self.mean.abs(), 1.0))
+        spread = spread.where(spread > 1e-7 * self.mean.abs(), 1.0)
+        if self.whitening is not None:  # outputs only shrink, or what cancelled in them would stop cancelling
+            growth = spread / self.spread
+            self.whitening.mul_(growth[:, None] / growth)
+        self.spread.copy_(spread)
+
+    def whiten(self, observations: Tensor) -> None:
+        """A network is slow to see a difference of correlated columns, or a column that outliers squash."""
+        if len(self.mean) > MOST_WHITENED:
+            return
+        values = (_sample(observations, FITTING_ROWS // 5).double() - self.mean) / self.spread
+        typical = SPREAD_PER_DEVIATION * (values - values.median(0).values).abs().median(0).values
+        typical = typical.where(typical > 0, 1.0).clamp(max=1)
+        unit = nn.functional.normalize(values - values.mean(0), dim=0, eps=1e-6)
+        variances, axes = torch.linalg.eigh((unit.T @ unit).fill_diagonal_(1) * typical.outer(typical))
+        # Few rows leave some directions thin by chance.
+        gains = (variances + MOST_GAIN**-2 + len(typical) / len(values)).rsqrt()
+        self.whitening = (axes * gains @ axes.T).float()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        whitened, size = prefix + "whitening" in state, len(self.mean)
+        self.whitening = torch.empty(size, size, device=self.mean.device) if whitened else None
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, observations: Tensor) -> Tensor:
         if observations.dim() != 2:
             observations = observations.reshape(observations.shape[0], -1)
         buffers: Any = self._buffers  # attribute access would double the cost
-        return ((observations - buffers["mean"]) / buffers["spread"]).float()
+        scaled = ((observations - buffers["mean"]) / buffers["spread"]).float()
+        return scaled if buffers["whitening"] is None else scaled @ buffers["whitening"]
+
+
+def _sample(observations: Tensor, most: int) -> Tensor:
+    """At most that many evenly spaced rows, flattened."""
+    rows = observations[:: len(observations) // most + 1]
+    return rows.reshape(len(rows), -1)
 
 
 class OneHot(Scaler):

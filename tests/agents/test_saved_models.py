@@ -5,6 +5,7 @@ To add a version, build these with `seed=0`, and save each as `fixtures/version_
     table      DualV("TabularPolicy", "FrozenLake-v1", dataset=Dataset.uniform(env, 5000)).learn(1)
     network    DualQ("MlpPolicy", "Pendulum-v1", dataset=Dataset.collect(env, n_steps=400),
                      policy_kwargs={"net_arch": [8]}).learn(50)
+    whitened   the same with DualV
     imitation  the same with ILQ
     cdpo       CDPO("TabularPolicy", "dualrl/NChain-v0").learn(500)
     ensemble   CDPO("MlpPolicy", "Pendulum-v1", model=Ensemble(2, [8]),
@@ -25,7 +26,7 @@ from dualrl_plugins.archive import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("name", ["table", "network", "imitation", "cdpo", "ensemble"])
+@pytest.mark.parametrize("name", ["table", "network", "whitened", "imitation", "cdpo", "ensemble"])
 def test_a_saved_model_predicts_as_recorded(version, name):
     path = Path(__file__).parent / "fixtures" / f"version_{version}_{name}.zip"
     agent, recorded = Agent.load(path), json.loads(path.with_suffix(".json").read_text())

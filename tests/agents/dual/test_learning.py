@@ -65,6 +65,25 @@ def test_networks_find_the_rewarded_action(cls, continuous):
     assert right - left >= 1
 
 
+def test_dual_v_sees_a_small_difference_between_correlated_observations():
+    rng = np.random.default_rng(0)
+    shared, difference = rng.standard_normal((2, 2000))
+    observations, actions = np.stack([shared, shared + 0.02 * difference], 1), rng.integers(2, size=2000)
+    best = difference > 0
+    data = Dataset(observations, actions, 1.0 * (actions == best), observations, np.ones(2000, bool))
+    agent = DualV("MlpPolicy", dataset=data, seed=0).learn(400)
+    assert (agent.predict(observations, deterministic=True)[0] == best).mean() > 0.9
+
+
+def test_imitation_does_not_learn_a_few_slips_by_heart():
+    rng = np.random.default_rng(0)
+    observations, slips = rng.standard_normal((500, 3)), rng.random(500) < 0.2
+    data = Dataset(observations, ((observations[:, 0] > 0) ^ slips).astype(int))
+    agent = ILQ("MlpPolicy", dataset=data, learning_rate=0.01, seed=0).learn(1500)
+    fresh = rng.standard_normal((2000, 3))
+    assert (agent.predict(fresh, deterministic=True)[0] == (fresh[:, 0] > 0)).mean() > 0.92
+
+
 @pytest.mark.parametrize("kind", ["tuple table", "discrete", "dict"])
 def test_vector_envs_keep_their_episodes_apart(tiny_agent, noise_env, kind):
     envs = DummyVecEnv([lambda: noise_env(kind)[1]] * 3)
