@@ -2,7 +2,8 @@
 
     PEER_PYTHON benchmarks/d3rlpy_peer.py '{"algorithm": "iql", "data": "data.npz", "updates": 1000}'
 
-The policy is written as TorchScript, so that it is scored on the same envs as ours.
+Each of `checkpoints` is a processor time and a path. The policy at that time is written there as TorchScript,
+so that it is scored on the same envs as ours.
 """
 
 import json
@@ -40,12 +41,12 @@ def as_buffer(d3rlpy, data):
     return d3rlpy.dataset.create_infinite_replay_buffer(episodes)
 
 
-def build(d3rlpy, algorithm, width, data):
+def build(d3rlpy, algorithm, width, data, settings):
     """The algorithm with scaled inputs, without which it does far worse."""
     encoder = d3rlpy.models.VectorEncoderFactory([width, width])
     observations, actions = data["observations"], data["actions"]
     scaler = d3rlpy.preprocessing.StandardObservationScaler(observations.mean(0), observations.std(0))
-    common = {"batch_size": 256, "observation_scaler": scaler}
+    common = {"batch_size": 256, "observation_scaler": scaler, **settings}
     if algorithm in ("iql", "cql"):
         common["action_scaler"] = d3rlpy.preprocessing.MinMaxActionScaler(actions.min(0), actions.max(0))
         common |= {"actor_encoder_factory": encoder, "critic_encoder_factory": encoder}
@@ -55,10 +56,10 @@ def build(d3rlpy, algorithm, width, data):
     config = {"double_dqn": d3rlpy.algos.DoubleDQNConfig, "discrete_cql": d3rlpy.algos.DiscreteCQLConfig}[
         algorithm
     ]
-    return config(encoder_factory=encoder, learning_rate=1e-3, target_update_interval=100, **common).create()
+    return config(encoder_factory=encoder, **common).create()
 
 
-def measure(algorithm, data, updates, width=256, seed=0, cpu_seconds=None, policy=None):
+def measure(algorithm, data, updates=0, width=256, seed=0, checkpoints=(), settings=None):
     import d3rlpy
     import torch
 
@@ -66,23 +67,24 @@ def measure(algorithm, data, updates, width=256, seed=0, cpu_seconds=None, polic
     logging.disable()
     d3rlpy.seed(seed)
     data = dict(np.load(data))
-    buffer, agent = as_buffer(d3rlpy, data), build(d3rlpy, algorithm, width, data)
+    buffer, agent = as_buffer(d3rlpy, data), build(d3rlpy, algorithm, width, data, settings or {})
     agent.build_with_dataset(buffer)
-    started, made = (time.perf_counter(), time.process_time()), 0
-    while made < updates and (cpu_seconds is None or time.process_time() - started[1] < cpu_seconds):
+
+    def update(clock):
+        started = clock()
         agent.update(buffer.sample_transition_batch(256))  # `fit`, less its logging
-        made += 1
-    result = {
-        "updates": made,
-        "seconds": time.perf_counter() - started[0],
-        "cpu_seconds": time.process_time() - started[1],
-    }
+        return clock() - started
+
+    spent = 0.0
+    for seconds, path in checkpoints:
+        while spent < seconds:
+            spent += update(time.process_time)
+        agent.save_policy(path)
+    result = {"seconds": sum(update(time.perf_counter) for _ in range(updates))}
     one, started = data["observations"][:1].astype(np.float32), time.perf_counter()
     for _ in range(2000):
         agent.predict(one)
     result["predict_seconds"] = (time.perf_counter() - started) / 2000
-    if policy:
-        agent.save_policy(policy)
     return result
 
 

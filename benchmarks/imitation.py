@@ -9,6 +9,7 @@ episodes. Finished runs in OUT are skipped.
 """
 
 import argparse
+from itertools import cycle
 from pathlib import Path
 
 import gymnasium as gym
@@ -16,14 +17,31 @@ import numpy as np
 import torch
 
 from dualrl_plugins import Dataset, evaluate, sweep
+from dualrl_plugins.dual.imitation import ILQNetworks
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.policies import MlpPolicy
+from dualrl_plugins.runs.saved import load_model
 from dualrl_plugins.runs.supervisor import EVALUATION_SEED
+
+RETURN = "eval/mean_reward"
 
 
 def mountain_car_expert():
     """Push the way that the car is going."""
     return Dataset.collect("MountainCar-v0", lambda observation: 2 * int(observation[1] >= 0), 6000)
+
+
+class RecordedStarts(gym.Wrapper):
+    """Pendulum, from each of the expert's starts in turn. The start sets a return more than skill does."""
+
+    def __init__(self, expert):
+        super().__init__(gym.make("Pendulum-v1"))
+        self.starts = cycle(expert.start_observations())
+
+    def reset(self, **settings):
+        info, start = self.env.reset(**settings)[1], next(self.starts)
+        self.unwrapped.state = np.array([np.arctan2(start[1], start[0]), start[2]], float)
+        return start, info
 
 
 def draw(env_id, expert, count, seed):
@@ -33,8 +51,8 @@ def draw(env_id, expert, count, seed):
     return expert.episodes(np.random.default_rng(seed).permutation(whole)[:count])
 
 
-def cloned_return(env_id, demonstrations, updates, episodes, seed):
-    """Maximum likelihood, with ILQ's network, scaling, batches and learning rates."""
+def cloned(env_id, demonstrations, updates, seed):
+    """Maximum likelihood, with ILQ's network, scaling, batches and optimiser."""
     env = gym.make(env_id)
     torch.manual_seed(seed)
     policy = MlpPolicy(env.observation_space, env.action_space, net_arch=[64, 64])
@@ -44,23 +62,23 @@ def cloned_return(env_id, demonstrations, updates, episodes, seed):
         policy.scaler(observations),
         policy.actor.from_env(torch.as_tensor(demonstrations.actions)),
     )
-    adam = Adam(policy.parameters())
+    adam = Adam(policy.parameters(), betas=(ILQNetworks.momentum, 0.999))
     for update, rows in enumerate(torch.randint(len(actions), (updates, 256))):
         loss = -policy.actor(inputs[rows]).log_prob(actions[rows]).mean()
         adam.descend(loss, 1e-3 * np.cos(update / updates * np.pi / 2) ** 2)
-    return evaluate(policy, env, episodes, seed=EVALUATION_SEED + seed).returns.mean()
+    return policy
 
 
-def ilq_return(arguments, env_id, demonstrations, seed, supplementary=None):
+def ilq_run(arguments, env_id, demonstrations, seed, supplementary=None):
     run = {"agent": "il-q", "env": env_id, "timesteps": arguments.updates, "seeds": [seed], "eval_every": 0}
-    run["final_episodes"] = arguments.episodes // (5 if env_id.endswith("v5") else 1)
+    run["final_episodes"] = 10 if env_id.endswith("v5") else 50
     for name, dataset in (("dataset", demonstrations), ("supplementary", supplementary)):
         if dataset is not None:
             path = arguments.out / f"{env_id}-{name}-{len(dataset)}-{seed}.npz"
             if not path.exists():
                 dataset.save(path)
             run[name] = str(path)
-    return sweep(run, arguments.out, workers=0, report=False).runs[0].result["eval/mean_reward"]
+    return sweep(run, arguments.out, workers=0, report=False).runs[0]
 
 
 def show(*cells):
@@ -73,6 +91,12 @@ def show(*cells):
     )
 
 
+def mean_return(model, env_id, expert, seed):
+    if env_id == "Pendulum-v1":
+        return evaluate(model, RecordedStarts(expert), len(expert.episode_returns())).returns.mean()
+    return evaluate(model, env_id, 100, seed=EVALUATION_SEED + seed).returns.mean()
+
+
 def scarce(arguments, seeds):
     cases = [
         ("CartPole-v1", Dataset.load(arguments.data / "imitation_cartpole.npz", "CartPole-v1"), [1]),
@@ -83,11 +107,16 @@ def scarce(arguments, seeds):
     for env, expert, counts in cases:
         for count in counts:
             drawn = [(draw(env, expert, count, seed), seed) for seed in seeds]
-            ours = [ilq_return(arguments, env, *each) for each in drawn]
-            cloned = [
-                cloned_return(env, data, arguments.updates, arguments.episodes, seed) for data, seed in drawn
+            ours = [load_model(ilq_run(arguments, env, *each).folder.model) for each in drawn]
+            clones = [cloned(env, data, arguments.updates, seed) for data, seed in drawn]
+            returns = [
+                [mean_return(model, env, expert, seed) for model, seed in zip(models, seeds, strict=True)]
+                for models in (ours, clones)
             ]
-            show(env, round(expert.episode_returns()[:-1].mean()), count, ours, cloned)
+            whole = expert.episodes(
+                np.flatnonzero((expert.terminations | expert.truncations)[expert.episode_ends])
+            )
+            show(env, round(whole.episode_returns().mean()), count, *returns)
 
 
 def mixed(arguments, seeds):
@@ -101,7 +130,7 @@ def mixed(arguments, seeds):
         expert, mediocre = (Dataset.load(path, env) for path in cases[env])
         other = Dataset.concatenate([mediocre, Dataset.collect(env, None, 10_000)])
         returns = [
-            [ilq_return(arguments, env, draw(env, expert, 1, seed), seed, data) for seed in seeds]
+            [ilq_run(arguments, env, draw(env, expert, 1, seed), seed, data).result[RETURN] for seed in seeds]
             for data in (None, other)
         ]
         show(env, *(round(data.episode_returns().mean()) for data in (expert, mediocre)), *returns)
@@ -115,7 +144,6 @@ if __name__ == "__main__":
     parser.add_argument("--mujoco", type=Path)
     parser.add_argument("--envs", nargs="+", help="which of the mixed suite's to run")
     parser.add_argument("--updates", type=int, default=20_000)
-    parser.add_argument("--episodes", type=int, default=50)
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()
     torch.set_num_threads(1)

@@ -1,16 +1,19 @@
 """Returns of the neural dual agents with default settings: the final policy, for each seed.
 
-    python benchmarks/neural_learning.py offline OUT --data FOLDER [--peer PYTHON]
+    python benchmarks/neural_learning.py offline OUT --data FOLDER
+    python benchmarks/neural_learning.py race OUT --data FOLDER --peer PYTHON
     python benchmarks/neural_learning.py mujoco OUT --data FOLDER [--peer PYTHON]
     python benchmarks/neural_learning.py online OUT
 
-`offline` reads cartpole_mixed.npz, pendulum_replay.npz and mountaincar_uniform.npz from FOLDER, and `mujoco`
-the files of mujoco_data.py. With a Python that has d3rlpy, its algorithm gets `--peer-time` times the
-processor time that DualV took. Finished runs in OUT are skipped.
+`offline` and `race` read cartpole_mixed.npz, pendulum_replay.npz and mountaincar_uniform.npz from FOLDER, and
+`mujoco` the files of mujoco_data.py. PYTHON has d3rlpy, which in `mujoco` gets the processor time that DualV
+took. `race` doubles DualV's updates until it reaches each task's goal, then follows d3rlpy for three times as
+long. Finished runs in OUT are skipped.
 """
 
 import argparse
 import json
+import tempfile
 from pathlib import Path
 
 import d3rlpy_peer
@@ -22,13 +25,18 @@ from dualrl_plugins import evaluate, sweep
 from dualrl_plugins.runs.supervisor import EVALUATION_SEED
 
 RETURN, SECONDS = "eval/mean_reward", "time/learning_cpu_seconds"
+# d3rlpy's defaults for discrete actions are meant for Atari, and far too slow for runs this short.
+CQL = {"learning_rate": 1e-3, "target_update_interval": 100}
+DOUBLE_DQN = CQL | {"target_update_interval": 20}
+# For each dataset: its env, and d3rlpy's algorithm, width and settings.
 OFFLINE = {
-    "cartpole_mixed": ("CartPole-v1", "discrete_cql", 64),
-    "pendulum_replay": ("Pendulum-v1", "iql", 256),
-    "mountaincar_uniform": ("MountainCar-v0", "double_dqn", 64),
+    "cartpole_mixed": ("CartPole-v1", "discrete_cql", 64, CQL),
+    "pendulum_replay": ("Pendulum-v1", "iql", 256, {}),
+    "mountaincar_uniform": ("MountainCar-v0", "double_dqn", 64, DOUBLE_DQN),
 }
+GOALS = {"cartpole_mixed": 490, "pendulum_replay": -165, "mountaincar_uniform": -115}
 MUJOCO = {
-    f"{env}_{kind}": (env, "iql", 256)
+    f"{env}_{kind}": (env, "iql", 256, {})
     for env in ("Hopper-v5", "HalfCheetah-v5")
     for kind in ("medium", "replay")
 }
@@ -80,35 +88,55 @@ class Scripted:
         return self.network(torch.as_tensor(observation, dtype=torch.float32)[None]).numpy()[0], state
 
 
-def peer_return(arguments, name, task, seed, seconds, episodes):
-    env, algorithm, width = task
-    saved = arguments.out / f"d3rlpy-{name}-{seed}-{arguments.peer_time:g}.json"
+def peer_returns(arguments, name, task, seed, times, episodes):
+    """The return of d3rlpy's policy after each of `times`, in processor seconds."""
+    env, algorithm, width, settings = task
+    saved = arguments.out / f"d3rlpy-{name}-{seed}-{times[-1]:.0f}.json"
     if not saved.exists():
-        policy, env = str(saved.with_suffix(".pt")), gym.make(env)
-        request = {"algorithm": algorithm, "data": str(arguments.data / f"{name}.npz"), "width": width}
-        result = d3rlpy_peer.ask(
-            arguments.peer, **request, updates=10**9, seed=seed, cpu_seconds=seconds, policy=policy
-        )
-        result["return"] = evaluate(
-            Scripted(policy, env), env, episodes, seed=EVALUATION_SEED + seed
-        ).returns.mean()
-        saved.write_text(json.dumps(result))
-    return json.loads(saved.read_text())["return"]
+        env, data = gym.make(env), str(arguments.data / f"{name}.npz")
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoints = [(seconds, f"{folder}/{seconds}.pt") for seconds in times]
+            request = {"algorithm": algorithm, "data": data, "width": width, "checkpoints": checkpoints}
+            d3rlpy_peer.ask(arguments.peer, **request, seed=seed, settings=settings)
+            policies = [Scripted(path, env) for _, path in checkpoints]
+        scores = [evaluate(policy, env, episodes, seed=EVALUATION_SEED + seed) for policy in policies]
+        saved.parent.mkdir(parents=True, exist_ok=True)
+        saved.write_text(json.dumps([score.returns.mean() for score in scores]))
+    return json.loads(saved.read_text())
+
+
+def our_returns(arguments, name, task, agent, updates, episodes):
+    """Each seed's return, and the mean processor time."""
+    run = {"agent": agent, "env": task[0], "dataset": str(arguments.data / f"{name}.npz")}
+    runs = finished(run | {"timesteps": updates, "eval_every": 0, "final_episodes": episodes}, arguments)
+    returns, seconds = ([one.result[key] for one in runs] for key in (RETURN, SECONDS))
+    show(name, f"{agent}, {updates:,} updates", returns, np.mean(returns), np.mean(seconds))
+    return returns, np.mean(seconds)
+
+
+def show_peer(arguments, name, task, times, episodes):
+    curves = [peer_returns(arguments, name, task, seed, times, episodes) for seed in range(arguments.seeds)]
+    for seconds, returns in zip(times, np.transpose(curves), strict=True):
+        show(name, f"d3rlpy {task[1]}", returns, returns.mean(), seconds)
 
 
 def offline(arguments, tasks, episodes):
-    print("| Data | Agent | Return by seed | Mean | CPU seconds |\n" + "|---" * 5 + "|")
     for name in arguments.only or tasks:
-        task = tasks[name]
-        run = {"env": task[0], "dataset": str(arguments.data / f"{name}.npz"), "timesteps": arguments.updates}
         for agent in arguments.agents:
-            runs = finished(run | {"agent": agent, "eval_every": 0, "final_episodes": episodes}, arguments)
-            returns, seconds = ([one.result[key] for one in runs] for key in (RETURN, SECONDS))
-            show(name, agent, returns, np.mean(returns), np.mean(seconds))
+            _, seconds = our_returns(arguments, name, tasks[name], agent, arguments.updates, episodes)
             if arguments.peer and agent == "dual-v":
-                allowed = arguments.peer_time * np.mean(seconds)
-                returns = [peer_return(arguments, name, task, one.seed, allowed, episodes) for one in runs]
-                show(name, f"d3rlpy {task[1]}", returns, np.mean(returns), allowed)
+                show_peer(arguments, name, tasks[name], [seconds], episodes)
+
+
+def race(arguments):
+    for name in arguments.only or OFFLINE:
+        for share in (8, 4, 2, 1):
+            returns, seconds = our_returns(
+                arguments, name, OFFLINE[name], "dual-v", arguments.updates // share, 100
+            )
+            if np.mean(returns) >= GOALS[name]:
+                break
+        show_peer(arguments, name, OFFLINE[name], [seconds * halves / 2 for halves in range(1, 7)], 100)
 
 
 def online(arguments):
@@ -123,7 +151,7 @@ def online(arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("suite", choices=["offline", "mujoco", "online"])
+    parser.add_argument("suite", choices=["offline", "race", "mujoco", "online"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--only", nargs="+", choices=OFFLINE | MUJOCO, help="which datasets to use")
@@ -132,10 +160,13 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--workers", type=int)
     parser.add_argument("--peer", help="a Python that has d3rlpy")
-    parser.add_argument("--peer-time", type=float, default=1.0)
     parser.add_argument("--ours-only", action="store_true", help="leave out Stable-Baselines3")
     arguments = parser.parse_args()
     if arguments.suite == "online":
         online(arguments)
     else:
-        offline(arguments, *((OFFLINE, 100) if arguments.suite == "offline" else (MUJOCO, 10)))
+        print("| Data | Agent | Return by seed | Mean | CPU seconds |\n" + "|---" * 5 + "|")
+        if arguments.suite == "race":
+            race(arguments)
+        else:
+            offline(arguments, *((OFFLINE, 100) if arguments.suite == "offline" else (MUJOCO, 10)))

@@ -41,7 +41,7 @@ def compare(python, path, agent_class, algorithm, width, peer_updates):
     one = dataset.observations[0]
     predict = seconds_each(lambda count: [agent.predict(one, deterministic=True) for _ in range(count)], 2000)
     peer = d3rlpy_peer.ask(python, algorithm=algorithm, data=str(path), updates=peer_updates, width=width)
-    peer_update = peer["seconds"] / peer["updates"]
+    peer_update = peer["seconds"] / peer_updates
     print(
         f"| {agent_class.__name__} / {algorithm.upper()} | 2×{width} | {1 / update:.0f} "
         f"| {1 / peer_update:.0f} | {peer_update / update:.1f}x "
