@@ -52,7 +52,7 @@ def draw(env_id, expert, count, seed):
 
 
 def cloned(env_id, demonstrations, updates, seed):
-    """Maximum likelihood, with ILQ's network, scaling, batches and optimiser."""
+    """Maximum likelihood, with ILQ's network, scaling, batches and Adam, but no weight decay."""
     env = gym.make(env_id)
     torch.manual_seed(seed)
     policy = MlpPolicy(env.observation_space, env.action_space, net_arch=[64, 64])

@@ -14,6 +14,7 @@ long. Finished runs in OUT are skipped.
 import argparse
 import json
 import tempfile
+import zlib
 from pathlib import Path
 
 import d3rlpy_peer
@@ -91,7 +92,8 @@ class Scripted:
 def peer_returns(arguments, name, task, seed, times, episodes):
     """The return of d3rlpy's policy after each of `times`, in processor seconds."""
     env, algorithm, width, settings = task
-    saved = arguments.out / f"d3rlpy-{name}-{seed}-{times[-1]:.0f}.json"
+    digest = zlib.crc32(json.dumps([task, times, episodes]).encode())
+    saved = arguments.out / f"d3rlpy-{name}-{seed}-{digest:x}.json"
     if not saved.exists():
         env, data = gym.make(env), str(arguments.data / f"{name}.npz")
         with tempfile.TemporaryDirectory() as folder:

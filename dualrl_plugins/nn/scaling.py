@@ -13,6 +13,7 @@ from dualrl_plugins.spaces import is_finite
 FITTING_ROWS = 100_000  # enough for a mean and a spread, however large the data
 MOST_WHITENED = 32  # columns. Among many, the thin directions are mostly noise
 MOST_GAIN = 10
+IDLE = 0.03  # of the spread. A column that typically varies less only jitters between its events
 SPREAD_PER_DEVIATION = 1.4826  # a normal's standard deviation over its median absolute deviation
 
 
@@ -32,6 +33,7 @@ class Standardise(Scaler):
     mean: Tensor
     spread: Tensor
     whitening: Tensor | None
+    reach: Tensor  # the largest root mean square of each whitened output
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
@@ -42,6 +44,7 @@ class Standardise(Scaler):
         self.register_buffer("mean", torch.zeros(size, dtype=dtype))
         self.register_buffer("spread", torch.ones(size, dtype=dtype))
         self.register_buffer("whitening", None)
+        self.register_buffer("reach", None)
 
     def fit(self, observations: Tensor, *, widen: bool = False) -> None:
         values = _sample(observations, FITTING_ROWS).double()
@@ -51,28 +54,37 @@ class Standardise(Scaler):
         # A column keeps its units, with a spread of 1, for as long as it is constant.
         least = self.spread.where(self.spread != 1, 0.0) * widen
         spread = spread.maximum(least)
-        spread = spread.where(spread > 1e-7 * self.mean.abs(), 1.0)
-        if self.whitening is not None:  # outputs only shrink, or what cancelled in them would stop cancelling
-            growth = spread / self.spread
-            self.whitening.mul_(growth[:, None] / growth)
+        rounding = 1e-12 if self.mean.dtype == torch.float64 else 1e-7
+        spread = spread.where(spread > rounding * self.mean.abs(), 1.0)
+        growth = spread / self.spread
         self.spread.copy_(spread)
+        if self.whitening is not None:  # only outputs are rescaled, so what cancelled in them still does
+            self.whitening.mul_(growth[:, None] / growth.clamp(max=1))
+            self.whitening.div_((self._output_sizes(values) / self.reach).clamp(min=1))
 
     def whiten(self, observations: Tensor) -> None:
         """A network is slow to see a difference of correlated columns, or a column that outliers squash."""
         if len(self.mean) > MOST_WHITENED:
             return
         values = (_sample(observations, FITTING_ROWS // 5).double() - self.mean) / self.spread
-        typical = SPREAD_PER_DEVIATION * (values - values.median(0).values).abs().median(0).values
-        typical = typical.where(typical > 0, 1.0).clamp(max=1)
+        typical = SPREAD_PER_DEVIATION * _median((values - _median(values)).abs())
+        typical = typical.where(typical > IDLE, 1.0).clamp(max=1)
         unit = nn.functional.normalize(values - values.mean(0), dim=0, eps=1e-6)
         variances, axes = torch.linalg.eigh((unit.T @ unit).fill_diagonal_(1) * typical.outer(typical))
         # Few rows leave some directions thin by chance.
         gains = (variances + MOST_GAIN**-2 + len(typical) / len(values)).rsqrt()
         self.whitening = (axes * gains @ axes.T).float()
+        self.reach = self._output_sizes(_sample(observations, FITTING_ROWS)).clamp(min=1)
+
+    def _output_sizes(self, observations: Tensor) -> Tensor:
+        return self.forward(observations).square().mean(0).sqrt()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        whitened, size = prefix + "whitening" in state, len(self.mean)
-        self.whitening = torch.empty(size, size, device=self.mean.device) if whitened else None
+        if prefix + "mean" in state:  # the saved scaler decides whether there is whitening
+            size = len(self.mean)
+            for name, shape in (("whitening", (size, size)), ("reach", (size,))):
+                room = torch.empty(shape, device=self.mean.device)
+                setattr(self, name, room if prefix + name in state else None)
         super()._load_from_state_dict(state, prefix, *rest)
 
     def forward(self, observations: Tensor) -> Tensor:
@@ -81,6 +93,10 @@ class Standardise(Scaler):
         buffers: Any = self._buffers  # attribute access would double the cost
         scaled = ((observations - buffers["mean"]) / buffers["spread"]).float()
         return scaled if buffers["whitening"] is None else scaled @ buffers["whitening"]
+
+
+def _median(rows: Tensor) -> Tensor:
+    return rows.quantile(0.5, 0, interpolation="lower")  # `median` has no deterministic CUDA kernel
 
 
 def _sample(observations: Tensor, most: int) -> Tensor:

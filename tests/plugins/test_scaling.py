@@ -62,9 +62,31 @@ def test_whitening_magnifies_copied_constant_and_sparse_columns_at_most_tenfold(
     assert torch.linalg.matrix_norm(scaler.whitening, 2) <= 10
 
 
-def test_widening_only_shrinks_whitened_outputs():
+def test_widening_shrinks_whitened_outputs_back_to_order_one():
     rows = correlated(0, 0.99)
+    scaler, later = whitened(rows), rows * torch.tensor([30, 1])
+    before = scaler(rows)
+    scaler.fit(later, widen=True)
+    np.testing.assert_allclose(scaler(later).std(0), 1, atol=0.05)
+    np.testing.assert_allclose(scaler(rows) * before.std(0) / scaler(rows).std(0), before, atol=1e-3)
+
+
+def test_widening_on_the_same_rows_changes_nothing():
+    rows = correlated(0, 0.9)
+    rows[:1000, 0] += 15
     scaler = whitened(rows)
     before = scaler(rows)
-    scaler.fit(rows * torch.tensor([3, 1]), widen=True)
-    np.testing.assert_allclose(scaler(rows), before / torch.tensor([3, 1]), atol=5e-3)
+    scaler.fit(rows, widen=True)
+    np.testing.assert_allclose(scaler(rows), before, atol=1e-4)
+
+
+def test_jitter_in_an_idle_column_is_not_magnified():
+    rows = correlated(0, 0.0)
+    rows[3000:, 0] *= 1e-3
+    np.testing.assert_allclose(whitened(rows)(rows).std(0), 1, atol=0.05)
+
+
+def test_a_float64_column_with_a_huge_offset_is_scaled():
+    scaler = MlpPolicy(Box(-np.inf, np.inf, (2,), np.float64), Box(-1, 1, (1,))).scaler
+    scaler.fit(rows := 1.7e9 + 100 * correlated(0, 0.0).double())
+    np.testing.assert_allclose(scaler(rows).std(0), 1, atol=1e-3)
