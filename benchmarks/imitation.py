@@ -17,7 +17,6 @@ import numpy as np
 import torch
 
 from dualrl_plugins import Dataset, evaluate, sweep
-from dualrl_plugins.dual.imitation import ILQNetworks
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.policies import MlpPolicy
 from dualrl_plugins.runs.saved import load_model
@@ -62,7 +61,7 @@ def cloned(env_id, demonstrations, updates, seed):
         policy.scaler(observations),
         policy.actor.from_env(torch.as_tensor(demonstrations.actions)),
     )
-    adam = Adam(policy.parameters(), betas=(ILQNetworks.momentum, 0.999))
+    adam = Adam(policy.parameters())
     for update, rows in enumerate(torch.randint(len(actions), (updates, 256))):
         loss = -policy.actor(inputs[rows]).log_prob(actions[rows]).mean()
         adam.descend(loss, 1e-3 * np.cos(update / updates * np.pi / 2) ** 2)
