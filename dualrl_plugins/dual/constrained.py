@@ -35,9 +35,6 @@ class ConstrainedDualV(DualVNetworks):
     π never sees C, or it would seek out the actions whose cost C underrates.
     """
 
-    # C is bootstrapped from π, and prices follow C. With Dual-V*'s own settings, tight budgets are missed.
-    momentum, policy_interval, whitens = 0.9, 2, False
-
     def _build(self) -> None:
         super()._build()
         count = len(self.objective.budgets)

@@ -22,9 +22,7 @@ BINARY_BUDGET_SHARE = 0.25  # two actions tie so often that a larger share could
 class DualVNetworks(NetworkProblem):
     """V minimises the objective, with B regressed on r + γV(s'). π is extracted from the weights."""
 
-    momentum = 0.5  # V chases B and B chases V: with more, they overshoot each other and swing
-    whitens = True
-    policy_interval = 4  # nothing is bootstrapped from π, so it can learn at a slower pace
+    policy_interval = 2  # V does not depend on π, so π can learn at a slower pace
 
     def _build(self) -> None:
         self.critics["value"] = self.value = self._network()
@@ -109,3 +107,11 @@ class DualVNetworks(NetworkProblem):
                 policy.log_probabilities.exp() * (fixed.log_probabilities + log_weights(y, self.weighting))
             ).sum(1)
         return -(score + policy.entropy() + behaviour.log_prob(actions)).mean()
+
+
+class PlainDualV(DualVNetworks):
+    """Dual-V* on rewards alone. Budgets and imitation are less steady with these settings."""
+
+    momentum = 0.5  # V chases B and B chases V: with more, they overshoot each other and swing
+    whitens = True
+    policy_interval = 4

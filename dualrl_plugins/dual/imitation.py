@@ -25,9 +25,6 @@ class ILQNetworks(DualVNetworks):
     took, where a free Q is untrained and diverges.
     """
 
-    momentum = 0.9
-    whitens = False  # what an expert holds nearly still says little about its actions
-
     def _build(self) -> None:
         super()._build()
         objective = self.objective

@@ -28,8 +28,6 @@ class MixedImitation(ILQNetworks):
     join the demonstrations, and the objective is IL-Q*'s. So it is while there are no others.
     """
 
-    policy_interval = 2  # half of each batch only needs cloning, which does not wait for V
-
     def __init__(
         self,
         objective: Objective,

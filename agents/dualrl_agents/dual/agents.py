@@ -15,7 +15,7 @@ from dualrl_plugins.divergences.base import Divergence
 from dualrl_plugins.dual.batches import Batches
 from dualrl_plugins.dual.constrained import ConstrainedDualV
 from dualrl_plugins.dual.dual_q import DualQNetworks
-from dualrl_plugins.dual.dual_v import DualVNetworks
+from dualrl_plugins.dual.dual_v import PlainDualV
 from dualrl_plugins.dual.networks import NetworkProblem
 from dualrl_plugins.dual.objective import Objective
 from dualrl_plugins.dual.tables import DualQTables, DualVTables, TableProblem
@@ -166,7 +166,7 @@ class DualAgent(Agent):
 class DualV(DualAgent):
     """Dual-V*: min_V (1 - γ)·E_d0[V] + α·E_dO[f*_p((r + γV(s') - V(s)) / α)], then π from its weights."""
 
-    on_tables, on_networks, on_networks_within_budgets = DualVTables, DualVNetworks, ConstrainedDualV
+    on_tables, on_networks, on_networks_within_budgets = DualVTables, PlainDualV, ConstrainedDualV
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)
