@@ -112,10 +112,8 @@ def scarce(arguments, seeds):
                 [mean_return(model, env, expert, seed) for model, seed in zip(models, seeds, strict=True)]
                 for models in (ours, clones)
             ]
-            whole = expert.episodes(
-                np.flatnonzero((expert.terminations | expert.truncations)[expert.episode_ends])
-            )
-            show(env, round(whole.episode_returns().mean()), count, *returns)
+            ended = (expert.terminations | expert.truncations)[expert.episode_ends]
+            show(env, round(expert.episode_returns()[ended].mean()), count, *returns)
 
 
 def mixed(arguments, seeds):
