@@ -1,6 +1,7 @@
-PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+# uv reads .python-version, and fetches that Python where it is missing.
+UV := $(or $(shell command -v uv),.venv-uv/bin/uv)
+INSTALL := $(UV) pip install --quiet --python .venv --editable
 
 .PHONY: demo test lint
 
@@ -16,13 +17,17 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+.venv-uv/bin/uv:
+	python3 -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv
 
-.venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/pyvenv.cfg: .python-version | $(UV)
+	$(UV) venv --quiet --clear --seed .venv
+
+.venv/installed: pyproject.toml .venv/pyvenv.cfg | $(UV)
 	$(INSTALL) .
 	touch $@
 
-.venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/installed-dev: pyproject.toml .venv/pyvenv.cfg | $(UV)
 	$(INSTALL) ".[dev]"
 	touch $@ .venv/installed

@@ -11,7 +11,7 @@ import numpy as np
 from dualrl_agents import CDPO, PSRL
 from dualrl_envs.tabular import TabularEnv
 from dualrl_plugins import TabularMDP, solve
-from dualrl_plugins.data.outcomes import Outcomes
+from dualrl_plugins.tabular.outcomes import Outcomes
 
 Row = tuple[int, int, float, int, float, bool]  # state, action, probability, next state, reward, ends
 Problem = tuple[Callable[[int], gym.Env], int]  # seed -> env, and the steps to take

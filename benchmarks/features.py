@@ -25,11 +25,12 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 import dualrl_plugins as dualrl
 from dualrl_agents import DualV
-from dualrl_plugins import Dataset, load_model, registry
+from dualrl_plugins import Dataset, load_model
+from dualrl_plugins.core import registry
 from dualrl_plugins.data.summary import summarize
-from dualrl_plugins.plots.runs import run_figures
 from dualrl_plugins.plots.style import save_figure
 from dualrl_plugins.runs.settings import to_toml
+from dualrl_plugins.sweeps.figures import run_figures
 
 CAR, POLE, PENDULUM, CHAIN = "MountainCar-v0", "CartPole-v1", "Pendulum-v1", "dualrl/NChain-v0"
 

@@ -18,7 +18,7 @@ import torch
 
 from dualrl_plugins import Dataset, evaluate, sweep
 from dualrl_plugins.nn.adam import Adam
-from dualrl_plugins.policies import MlpPolicy
+from dualrl_plugins.nn.policies import MlpPolicy
 from dualrl_plugins.runs.saved import load_model
 from dualrl_plugins.runs.supervisor import EVALUATION_SEED
 

@@ -78,7 +78,7 @@ CASES = [(name, build, 0.99) for name, build in SHAPES.items()] + [
 ]
 
 
-def timed(function: Callable[[], T]) -> tuple[float, T]:
+def timed[T](function: Callable[[], T]) -> tuple[float, T]:
     """The least CPU time of up to five calls within about a second, and the result."""
     times: list[float] = []
     while len(times) < 5 and sum(times) < 1:

@@ -14,8 +14,9 @@ import pytest
 
 import dualrl_agents
 import dualrl_plugins
-from dualrl_plugins import registry, testing
+from dualrl_plugins import testing
 from dualrl_plugins.cli import main
+from dualrl_plugins.core import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -13,8 +13,9 @@ from gymnasium.utils.env_checker import check_env
 import dualrl_agents
 import dualrl_plugins
 from dualrl_agents import CDPO, DualV
-from dualrl_plugins import Dataset, evaluate, get, load_model, register_envs, registry, testing
+from dualrl_plugins import Dataset, evaluate, get, load_model, register_envs, testing
 from dualrl_plugins.cli import main
+from dualrl_plugins.core import registry
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SOURCES = sorted(EXAMPLES.glob("src/*/*.py"))

@@ -43,7 +43,7 @@ def test_the_wheel_holds_the_three_packages_whole_and_nothing_else(site):
     assert shipped >= {
         *(f"{package.name}/py.typed" for package in PACKAGES),
         *("dualrl_plugins/__init__.pyi", "dualrl_agents/__init__.pyi"),
-        *("dualrl_envs/swing_up.xml", "dualrl_plugins/template/pyproject.toml.tmpl"),
+        *("dualrl_envs/swing_up.xml", "dualrl_plugins/cli/template/pyproject.toml.tmpl"),
     }
 
 

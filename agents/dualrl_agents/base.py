@@ -13,14 +13,14 @@ from stable_baselines3.common.type_aliases import GymEnv
 from dualrl_agents import checkpoints, environments, settings
 from dualrl_agents.loop import LearningLoop
 from dualrl_agents.options import Options
-from dualrl_plugins.archive import Location
-from dualrl_plugins.checks import check_count
+from dualrl_plugins.core.archive import Location
+from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.estimation.estimate import check_dataset, estimate_return
-from dualrl_plugins.estimation.interval import ReturnEstimate
-from dualrl_plugins.export import export_policy
-from dualrl_plugins.policies import POLICIES, NeuralPolicy, TabularPolicy, as_batch
-from dualrl_plugins.replay import Replay
+from dualrl_plugins.data.replay import Replay
+from dualrl_plugins.evaluation.estimate import check_dataset, estimate_return
+from dualrl_plugins.evaluation.interval import ReturnEstimate
+from dualrl_plugins.nn.export import export_policy
+from dualrl_plugins.nn.policies import POLICIES, NeuralPolicy, TabularPolicy, as_batch
 
 DatasetSource = Dataset | str | os.PathLike[str]
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from dualrl_agents import settings
-from dualrl_plugins import archive, registry
+from dualrl_plugins.core import archive, registry
+from dualrl_plugins.core.spaces import space_from_json, space_to_json
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.replay import Transitions
-from dualrl_plugins.spaces import space_from_json, space_to_json
+from dualrl_plugins.data.replay import Transitions
 
 if TYPE_CHECKING:
     from dualrl_agents.base import Agent
@@ -23,13 +23,13 @@ MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError,
 COUNTERS = ("num_timesteps", "_total_timesteps", "_episode_num", "_n_updates")
 
 
-def stored_settings(agent: "Agent") -> dict[str, Any]:
+def stored_settings(agent: Agent) -> dict[str, Any]:
     options = {field.name: getattr(agent.options, field.name) for field in dataclasses.fields(agent.options)}
     chosen = options | {"seed": agent.seed, "online": agent._online}
     return {name: settings.encode(name, value) for name, value in chosen.items()}
 
 
-def save(agent: "Agent", location: archive.Location, *, with_data: bool) -> None:
+def save(agent: Agent, location: archive.Location, *, with_data: bool) -> None:
     registered = [part for part in registry.host().parts("agent") if part.factory is type(agent)]
     contents = {
         "class": type(agent).__name__,
@@ -52,7 +52,7 @@ def save(agent: "Agent", location: archive.Location, *, with_data: bool) -> None
     archive.write(location, contents)
 
 
-def load(
+def load[A: "Agent"](
     cls: type[A],
     location: archive.Location,
     env: Any,
@@ -98,7 +98,7 @@ def _blaming(location: archive.Location, errors: tuple[type[Exception], ...]) ->
         raise ValueError(f"{location} is damaged, or does not fit the settings given: {error}") from error
 
 
-def _agent_class(cls: type[A], saved: dict[str, Any], location: archive.Location) -> type[A]:
+def _agent_class[A: "Agent"](cls: type[A], saved: dict[str, Any], location: archive.Location) -> type[A]:
     """The class to build: `cls` if the file is its own or an ancestor's, else a registered subclass."""
     if saved["class"] in (ancestor.__name__ for ancestor in cls.__mro__):
         return cls
@@ -110,7 +110,7 @@ def _agent_class(cls: type[A], saved: dict[str, Any], location: archive.Location
     return found
 
 
-def _data(agent: "Agent") -> dict[str, Any]:
+def _data(agent: Agent) -> dict[str, Any]:
     collected = agent.replay.collected()
     datasets = {name: _fields(data) for name, data in agent._datasets().items() if data is not None}
     return {"collected": collected and collected._asdict(), "datasets": datasets}
@@ -123,7 +123,7 @@ def _fields(dataset: Dataset) -> dict[str, Any]:
     return fields
 
 
-def _restore(agent: "Agent", saved: dict[str, Any]) -> None:
+def _restore(agent: Agent, saved: dict[str, Any]) -> None:
     if agent.env_id is None:
         for name in ENV:
             setattr(agent, name, saved[name])

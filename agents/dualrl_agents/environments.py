@@ -11,8 +11,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
-from dualrl_plugins.environments import as_env, reported_costs
-from dualrl_plugins.replay import Transitions, map_leaves
+from dualrl_plugins.core.environments import as_env, reported_costs
+from dualrl_plugins.data.replay import Transitions, map_leaves
 
 
 class SpacesOnly(gym.Env):
@@ -73,7 +73,7 @@ def recipe(env: VecEnv) -> tuple[str | None, dict[str, Any], list[str]]:
     for name, value in given.items():
         try:
             arguments[name] = json.loads(json.dumps(value, default=lambda array: array.tolist()))
-        except (AttributeError, TypeError, ValueError):
+        except AttributeError, TypeError, ValueError:
             unstored.append(name)
     return spec.id, arguments, unstored
 

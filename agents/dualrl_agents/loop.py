@@ -14,9 +14,9 @@ from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from dualrl_agents import environments
-from dualrl_plugins.checks import check_count
+from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.replay import Replay, Transitions, map_leaves
+from dualrl_plugins.data.replay import Replay, Transitions, map_leaves
 
 
 class LearningLoop(BaseAlgorithm):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dualrl_plugins.checks import check_count, check_gamma
-from dualrl_plugins.schedules import Schedule
+from dualrl_plugins.core.checks import check_count, check_gamma
+from dualrl_plugins.core.schedules import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)

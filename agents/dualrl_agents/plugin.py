@@ -1,6 +1,6 @@
 """Registers the agents with the host."""
 
-from dualrl_plugins.hookspecs import Factories, hookimpl
+from dualrl_plugins.core.hookspecs import Factories, hookimpl
 
 
 @hookimpl

@@ -7,8 +7,8 @@ import numpy as np
 from stable_baselines3.common import torch_layers
 from torch import nn
 
-from dualrl_plugins import registry
-from dualrl_plugins.schedules import Schedule
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.schedules import Schedule
 
 PART_KINDS = ("divergence", "model", "solver")  # these settings are named after their kind
 SCHEDULES = ("learning_rate", "eta")

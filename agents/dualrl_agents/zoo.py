@@ -3,7 +3,7 @@
 import sys
 
 from dualrl_plugins import available, get, register_envs
-from dualrl_plugins.extras import import_extra
+from dualrl_plugins.core.extras import import_extra
 
 
 def register() -> None:

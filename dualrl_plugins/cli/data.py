@@ -28,9 +28,9 @@ def collect(
     seed: Seed = 0,
 ) -> None:
     """Gather a dataset from an env."""
+    from dualrl_plugins.core.environments import make_env
     from dualrl_plugins.data.dataset import Dataset
     from dualrl_plugins.data.summary import summarize
-    from dualrl_plugins.environments import make_env
     from dualrl_plugins.runs.settings import parse_pairs
 
     if out.suffix.lower() != ".npz":
@@ -67,9 +67,9 @@ def inspect(
     columns: Columns = None,
 ) -> None:
     """Show what a dataset holds, and what looks wrong with it."""
+    from dualrl_plugins.core.environments import make_env
     from dualrl_plugins.data.dataset import Dataset
     from dualrl_plugins.data.summary import summarize
-    from dualrl_plugins.environments import make_env
     from dualrl_plugins.runs.settings import parse_columns, parse_pairs
 
     world = None if env is None else make_env(env, parse_pairs(env_args or []))

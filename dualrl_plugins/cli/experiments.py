@@ -22,7 +22,7 @@ def demo(
     """Run the tabular experiments: two tables and five figures."""
     from tqdm import tqdm
 
-    from dualrl_plugins import demo
+    from dualrl_plugins.cli import demo
 
     out.mkdir(parents=True, exist_ok=True)
     with tqdm(total=demo.N_STAGES, unit="run", leave=False, disable=not watched()) as bar:
@@ -150,8 +150,8 @@ def plot(
     suffix: Annotated[str, Option("--format", metavar="SUFFIX", help="png, pdf or svg.")] = "png",
 ) -> None:
     """Draw learning curves, value maps and posteriors from runs."""
-    from dualrl_plugins.plots.runs import run_figures
     from dualrl_plugins.plots.style import save_figure
+    from dualrl_plugins.sweeps.figures import run_figures
 
     for name, figure in run_figures(runs, metrics or [], x):
         save_figure(figure, path := (out or runs[0]) / f"{name}.{suffix}")

@@ -34,9 +34,9 @@ def evaluate(
 
     The env is by default the one where it learned. A policy for a binned env also runs in the continuous one.
     """
-    from dualrl_plugins import evaluation
+    from dualrl_plugins.core.environments import describe_env
     from dualrl_plugins.data.dataset import Dataset
-    from dualrl_plugins.environments import describe_env
+    from dualrl_plugins.evaluation import episodes as evaluation
     from dualrl_plugins.runs.saved import env_for, load_model
     from dualrl_plugins.runs.settings import parse_columns, parse_pairs
 
@@ -67,7 +67,7 @@ def evaluate(
 
 
 def _logged_facts(model: Any, data: Any, env: Any, stochastic: bool, seed: int) -> dict[str, str]:
-    from dualrl_plugins.estimation.estimate import estimate_return
+    from dualrl_plugins.evaluation.estimate import estimate_return
 
     starts = data.start_observations()
     if starts is None and env is not None:

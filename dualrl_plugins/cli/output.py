@@ -31,7 +31,7 @@ def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
 def print_table(rows: Sequence[Sequence[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+        print("  ".join(map(str.ljust, row, widths, strict=False)).rstrip())
 
 
 def print_metrics(metrics: Mapping[str, float]) -> None:

@@ -13,7 +13,7 @@ app = typer.Typer(rich_markup_mode=None)
 @app.callback(invoke_without_command=True)
 def plugins(context: typer.Context) -> None:
     """List every plugin's parts and envs, and any that failed."""
-    from dualrl_plugins import registry
+    from dualrl_plugins.core import registry
 
     if context.invoked_subcommand is not None:
         return
@@ -35,7 +35,7 @@ def new(
     name: Annotated[str, typer.Argument(help="The new package and its folder, such as my-plugin.")],
 ) -> None:
     """Write a small working plugin package, with tests."""
-    from dualrl_plugins.scaffold import new_plugin
+    from dualrl_plugins.cli.scaffold import new_plugin
 
     folder = new_plugin(name)
     print(f'Wrote {folder}. Next:\n  cd {folder}\n  pip install --editable ".[test]"\n  pytest')

@@ -8,12 +8,12 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
-from dualrl_plugins.checks import check_count
+from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.data.collect_many import run_many
 from dualrl_plugins.data.conform import env_spaces
 from dualrl_plugins.data.fields import Field, Fields, count_rows, take
-from dualrl_plugins.data.outcomes import Outcomes
 from dualrl_plugins.data.rows import allocate, as_rows
+from dualrl_plugins.tabular.outcomes import Outcomes
 
 N_STARTS = 10_000
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from dualrl_plugins.core.environments import reported_costs
 from dualrl_plugins.data.fields import Field, Fields, map_field, take
 from dualrl_plugins.data.rows import as_rows, from_rows, unweave
-from dualrl_plugins.environments import reported_costs
 
 
 def _copy(batch: Any) -> Field:

@@ -6,8 +6,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from dualrl_plugins.core.spaces import Indexer, is_finite
 from dualrl_plugins.data.fields import Field, refuse_rows, row_shapes
-from dualrl_plugins.spaces import Indexer, is_finite
 
 ROUNDING = 1e-5  # how far, relative to its size, a bound may be crossed by a value that was stored rounded
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Space
 
-from dualrl_plugins.checks import check_number
+from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.core.environments import as_env
 from dualrl_plugins.data import collect, episodes, formats
 from dualrl_plugins.data.conform import choose_space, env_spaces
 from dualrl_plugins.data.fields import Field, Fields, join, take
 from dualrl_plugins.data.formats.columns import ColumnMap
-from dualrl_plugins.data.replay import read_replay_buffer
+from dualrl_plugins.data.formats.sb3 import read_replay_buffer
 from dualrl_plugins.data.validation import OBSERVED, PER_ROW, validate
-from dualrl_plugins.environments import as_env
 
 AMBIGUOUS = (
     "This data does not tell time-outs from terminations. Pass the env that made it, whose time limit "
@@ -53,7 +53,7 @@ class Dataset:
         self._adopt({name: value for name, value in locals().items() if name != "self"})
 
     @classmethod
-    def _of(cls, fields: Fields) -> "Dataset":
+    def _of(cls, fields: Fields) -> Dataset:
         """A dataset that takes over `fields`, which may hold more than the constructor's arguments."""
         dataset = cls.__new__(cls)
         dataset._adopt(fields)
@@ -92,7 +92,7 @@ class Dataset:
         *,
         deterministic: bool = False,
         progress_bar: bool = False,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Run `policy` (None for random actions, an SB3 model, or observation -> action) for `n_steps`.
 
         `env` is an env, its id, a Gymnasium vector env or an SB3 VecEnv. `deterministic` goes to a model.
@@ -100,14 +100,14 @@ class Dataset:
         return cls._of(collect.roll_out(as_env(env), policy, n_steps, seed, deterministic, progress_bar))
 
     @classmethod
-    def uniform(cls, env: Any, n_steps: int = 100_000, seed: int | None = 0) -> "Dataset":
+    def uniform(cls, env: Any, n_steps: int = 100_000, seed: int | None = 0) -> Dataset:
         """Independent transitions from uniformly drawn states and actions of a tabular env."""
         return cls._of(collect.sample_uniformly(as_env(env), n_steps, seed))
 
     @classmethod
     def load(
         cls, path_or_minari_id: str | os.PathLike[str], env: Any = None, columns: ColumnMap | None = None
-    ) -> "Dataset":
+    ) -> Dataset:
         """Read an npz, HDF5, CSV or Parquet file, or a Minari dataset by its id or folder.
 
         `env` gives the spaces, and tells time-outs from terminations. `columns` is as in `from_frame`.
@@ -115,7 +115,7 @@ class Dataset:
         return cls._read(formats.read(path_or_minari_id, columns), env)
 
     @classmethod
-    def from_frame(cls, frame: Any, env: Any = None, columns: ColumnMap | None = None) -> "Dataset":
+    def from_frame(cls, frame: Any, env: Any = None, columns: ColumnMap | None = None) -> Dataset:
         """Read a data frame or a dict of columns, with one row per step.
 
         `columns` names those without a conventional name: `{"observations": ["x", "v"], "episodes": "run"}`.
@@ -123,12 +123,12 @@ class Dataset:
         return cls._read(formats.read_frame(frame, columns), env)
 
     @classmethod
-    def from_replay_buffer(cls, buffer: Any, env: Any = None) -> "Dataset":
+    def from_replay_buffer(cls, buffer: Any, env: Any = None) -> Dataset:
         """Copy a Stable-Baselines3 replay buffer, oldest step first, with actions in the env's units."""
         return cls._read(read_replay_buffer(buffer), env)
 
     @classmethod
-    def _read(cls, fields: Fields, env: Any) -> "Dataset":
+    def _read(cls, fields: Fields, env: Any) -> Dataset:
         # One dict passes through every stage, so that an array is freed as soon as it is replaced.
         if env is not None:
             validate(fields)
@@ -167,7 +167,7 @@ class Dataset:
 
     def for_env(
         self, env: Any = None, observation_space: Space | None = None, action_space: Space | None = None
-    ) -> "Dataset":
+    ) -> Dataset:
         """This data with both spaces set and checked, and time-outs settled. It shares these arrays.
 
         Each space is the first of: the argument, the env's, the dataset's own, one inferred from the data.
@@ -201,7 +201,7 @@ class Dataset:
             return self.initial_observations
         return take(self.observations, episodes.first_rows(self.episode_ends))
 
-    def episodes(self, which: Any) -> "Dataset":
+    def episodes(self, which: Any) -> Dataset:
         """The episodes that an index, a slice, a list of indices or a mask picks."""
         if not self.n_episodes:
             raise ValueError("This dataset has no episodes: its rows are independent transitions.")
@@ -211,7 +211,7 @@ class Dataset:
         episodes.close(fields, np.cumsum(lengths)[:-1] - 1)
         return self._of(fields)
 
-    def split(self, fraction: float = 0.9, seed: int | None = 0) -> tuple["Dataset", "Dataset"]:
+    def split(self, fraction: float = 0.9, seed: int | None = 0) -> tuple[Dataset, Dataset]:
         """A random `fraction` of the episodes, or of independent transitions, and the rest."""
         fraction = check_number("fraction", fraction, 0, 1, open_low=True)
         count = self.n_episodes or len(self)
@@ -225,7 +225,7 @@ class Dataset:
         return self._of(self._take(chosen)), self._of(self._take(~chosen))
 
     @classmethod
-    def concatenate(cls, datasets: Iterable["Dataset"]) -> "Dataset":
+    def concatenate(cls, datasets: Iterable[Dataset]) -> Dataset:
         """The rows of `datasets` in turn. No episode runs on from one into the next."""
         parts = list(datasets)
         if not parts:

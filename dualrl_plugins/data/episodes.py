@@ -9,7 +9,7 @@ from dualrl_plugins.data.conform import registered_time_limit, time_limit
 from dualrl_plugins.data.fields import Fields, count_rows, leaves, map_field, rows_where, take
 
 PER_STEP = ("observations", "actions", "rewards", "terminations", "truncations", "costs")
-LEAST_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
+MIN_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
 
 
 class Doubt(StrEnum):
@@ -39,7 +39,7 @@ def find_ends(fields: Fields) -> np.ndarray:
             breaks |= rows_where(_differ, array[1:], arrivals[name][:-1])
         unflagged = np.count_nonzero(~ends[:-1])
         chained = np.count_nonzero(~(ends[:-1] | breaks))
-        if chained < LEAST_CHAINED * unflagged or (not unflagged and fields["truncations"][:-1].any()):
+        if chained < MIN_CHAINED * unflagged or (not unflagged and fields["truncations"][:-1].any()):
             return np.empty(0, int)
         ends[:-1] |= breaks
     ends[-1] = True

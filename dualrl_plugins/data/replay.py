@@ -1,55 +1,137 @@
-"""Reads a Stable-Baselines3 replay buffer."""
+"""The transitions that an agent learns from: its dataset, then what it collects."""
 
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import spaces
+import torch
+from torch import Tensor
 
-from dualrl_plugins.data.episodes import Doubt
-from dualrl_plugins.data.fields import Fields, take
-from dualrl_plugins.data.rows import unweave
+from dualrl_plugins.data.dataset import Dataset
 
-
-def read_replay_buffer(buffer: Any) -> Fields:
-    if not hasattr(buffer, "timeouts"):
-        raise ValueError(f"Expected a Stable-Baselines3 ReplayBuffer or DictReplayBuffer, not {buffer!r}.")
-    if not buffer.size():
-        raise ValueError("The dataset is empty: the replay buffer holds no steps.")
-    times = (np.arange(buffer.size()) + buffer.pos * buffer.full) % buffer.buffer_size  # oldest first
-    if buffer.full and buffer.optimize_memory_usage:
-        times = times[1:]  # its observation gave way to the newest next observation
-    ended, timed_out = buffer.dones.astype(bool), buffer.timeouts.astype(bool)
-    streams = {
-        "observations": buffer.observations,
-        "actions": buffer.actions,
-        "rewards": buffer.rewards,
-        "terminations": ended & ~timed_out,
-        "truncations": timed_out,
-    }
-    if not buffer.optimize_memory_usage:  # that mode overwrites each episode's final observation
-        streams["next_observations"] = buffer.next_observations
-    # Once the buffer has wrapped around, each env's oldest episode has lost its start.
-    is_start = np.vstack([np.full(buffer.n_envs, not buffer.full), ended[times[:-1]]])
-    usable = np.ones_like(is_start)
-    if buffer.full and not buffer.handle_timeout_termination:
-        usable = ~ended[times] | (is_start.cumsum(axis=0) > 0)  # so its length cannot tell how it ended
-    fields = unweave(streams, times, usable)
-    if not usable.all():
-        kept = usable.T.ravel()
-        fields["truncations"][(kept.cumsum() - 1)[np.flatnonzero(~kept[1:] & kept[:-1])]] = True
-    if is_start.any():
-        fields["initial_observations"] = take(fields["observations"], is_start.T[usable.T])
-    fields["actions"] = _env_actions(fields["actions"], buffer.action_space)
-    return fields | {
-        "observation_space": buffer.observation_space,
-        "action_space": buffer.action_space,
-        "doubt": None if buffer.handle_timeout_termination else Doubt.MIXED_IN,
-        "dropped_rows": int(np.count_nonzero(~usable)),
-    }
+MAX_PENDING = 1024
+SIGNED = {np.uint16: np.int32, np.uint32: np.int64, np.uint64: np.int64}  # torch cannot gather the former
 
 
-def _env_actions(stored: np.ndarray, space: Any) -> np.ndarray:
-    """The buffer holds continuous actions flat, and rescaled to ±1."""
-    if not isinstance(space, spaces.Box):
-        return stored
-    return space.low + (stored.reshape(-1, *space.shape) + 1) / 2 * (space.high - space.low)
+class Transitions(NamedTuple):
+    """Rows of arrays or tensors. Observations may be dicts of them; absent fields are None."""
+
+    observations: Any
+    actions: Any
+    rewards: Any
+    next_observations: Any
+    terminations: Any
+    truncations: Any
+    costs: Any = None
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> Transitions:
+        return cls(*(getattr(dataset, field) for field in cls._fields))
+
+    def rows(self, index: Any) -> Transitions:
+        return map_leaves(lambda leaf: leaf[index], self)
+
+
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Apply `function` to the matching arrays of `Transitions`, dicts or bare arrays."""
+    first = trees[0]
+    if isinstance(first, Transitions):
+        return Transitions(*(map_leaves(function, *fields) for fields in zip(*trees, strict=True)))
+    if isinstance(first, dict):
+        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in first}
+    return None if any(tree is None for tree in trees) else function(*trees)
+
+
+def as_tensors(tree: Any, device: torch.device) -> Any:
+    """Tensors that share the arrays' memory where they can."""
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # read-only arrays are only read
+        return map_leaves(lambda leaf: _tensor(np.ascontiguousarray(leaf), device), tree)
+
+
+def _tensor(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.as_tensor(array.astype(SIGNED.get(array.dtype.type, array.dtype), copy=False), device=device)
+
+
+class Replay:
+    """Rows resident on a device. A dataset's stay for good; of the rest, the latest `capacity` do."""
+
+    def __init__(self, dataset: Dataset | None, capacity: int, device: torch.device) -> None:
+        self._storage = None if dataset is None else as_tensors(Transitions.of(dataset), device)
+        self.n_offline = 0 if dataset is None else len(dataset)
+        self._capacity, self._device = capacity, device
+        self._n_written = 0
+        self._pending: list[Transitions] = []
+
+    def add(self, transitions: Transitions) -> None:
+        """Take NumPy rows. They are copied in bulk later, since most steps read nothing."""
+        self._pending.append(transitions)
+        if len(self._pending) >= MAX_PENDING:
+            self._flush()
+
+    def __len__(self) -> int:
+        self._flush()
+        return self.n_offline + min(self._n_written, self._capacity)
+
+    @property
+    def n_added(self) -> int:
+        """How many rows there have been, with those that were since dropped."""
+        self._flush()
+        return self.n_offline + self._n_written
+
+    @property
+    def data(self) -> Transitions:
+        """Every row, as tensors, in no set order."""
+        return self.take(slice(len(self)))
+
+    def take(self, index: Tensor | slice) -> Transitions:
+        self._flush()
+        if self._storage is None:
+            raise ValueError("The agent has no data yet.")
+        if isinstance(index, slice):
+            return self._storage.rows(index)
+        return map_leaves(lambda leaf: leaf.index_select(0, index), self._storage)
+
+    def sample(self, size: int, rng: np.random.Generator) -> Transitions:
+        return self.take(torch.as_tensor(rng.integers(len(self), size=size), device=self._device))
+
+    def slots_by_age(self, ages: Tensor) -> Tensor:
+        """Where rows lie that are `ages` rows older than the newest. A dataset's are the oldest."""
+        n_rows = len(self)
+        collected = self.n_offline + (self._n_written - 1 - ages) % self._capacity
+        return torch.where(ages < n_rows - self.n_offline, collected, n_rows - 1 - ages)
+
+    def collected(self) -> Transitions | None:
+        """The rows that came through `add`, oldest first, as NumPy arrays."""
+        kept = len(self) - self.n_offline
+        if not kept:
+            return None
+        return map_leaves(lambda leaf: leaf.cpu().numpy(), self.take(self._slots(-kept, 0)))
+
+    def _slots(self, start: int, stop: int) -> Tensor:
+        """Where the rows from `start` to `stop`, counted from the next one to be written, belong."""
+        positions = torch.arange(self._n_written + start, self._n_written + stop, device=self._device)
+        return self.n_offline + positions % self._capacity
+
+    def _flush(self) -> None:
+        if not self._pending:
+            return
+        joined = map_leaves(lambda *leaves: np.concatenate(leaves)[-self._capacity :], *self._pending)
+        new = map_leaves(lambda leaf: _tensor(leaf, self._device), joined)
+        self._pending.clear()
+        count = len(new.actions)
+        storage = self._storage or new.rows(slice(0))
+        needed = min(self._n_written + count, self._capacity)
+        if self.n_offline + needed > len(storage.actions):
+            length = self.n_offline + min(max(2 * needed, self.n_offline // 8), self._capacity)
+            storage = map_leaves(lambda old, rows: _grown(old, rows, length), storage, new)
+        slots = self._slots(0, count)
+        map_leaves(lambda leaf, rows: leaf.index_copy_(0, slots, rows.to(leaf.dtype)), storage, new)
+        self._storage = storage
+        self._n_written += count
+
+
+def _grown(old: Tensor, rows: Tensor, length: int) -> Tensor:
+    grown = old.new_empty((length, *old.shape[1:]), dtype=torch.promote_types(old.dtype, rows.dtype))
+    grown[: len(old)] = old
+    return grown

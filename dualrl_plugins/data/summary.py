@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from dualrl_plugins.core.spaces import Indexer, is_finite
 from dualrl_plugins.data.conform import choose_space
 from dualrl_plugins.data.dataset import AMBIGUOUS, Dataset
 from dualrl_plugins.data.fields import leaves, rows_where
-from dualrl_plugins.spaces import Indexer, is_finite
 
 LARGEST_TABLE = 2**62
 

@@ -1,6 +1,6 @@
 """Models of the env, and the plugin that registers the built-in ones."""
 
-from dualrl_plugins.hookspecs import Factories, hookimpl
+from dualrl_plugins.core.hookspecs import Factories, hookimpl
 
 
 @hookimpl

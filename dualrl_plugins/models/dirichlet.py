@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from dualrl_plugins.checks import check_number
-from dualrl_plugins.models.base import Model
-from dualrl_plugins.models.batch import MDPBatch
+from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.interfaces.model import Model
 from dualrl_plugins.models.evidence import Evidence
 from dualrl_plugins.models.prior import fit_prior
-from dualrl_plugins.replay import Transitions
+from dualrl_plugins.tabular.batch import MDPBatch
 
-MOST_PAIRS = 5_000_000
-MOST_PENDING = 10_000  # steps, or rows of a dataset, that may wait to be counted
+MAX_PAIRS = 5_000_000
+MAX_PENDING = 10_000  # steps, or rows of a dataset, that may wait to be counted
 PAIRS_PER_STEP = 300  # a large table is slow to plan in, so it asks to less often
 
 
@@ -45,15 +45,15 @@ class Dirichlet(Model):
     def setup(self) -> None:
         self._shape = self.context.policy.table.shape
         self._n_pairs = self.context.policy.table.size
-        if self._n_pairs > MOST_PAIRS:
+        if self._n_pairs > MAX_PAIRS:
             raise ValueError(
-                f"The dirichlet model takes up to {MOST_PAIRS:,} state-action pairs, not {self._n_pairs:,}."
+                f"The dirichlet model takes up to {MAX_PAIRS:,} state-action pairs, not {self._n_pairs:,}."
             )
         self.load_state_dict(vars(Evidence.empty(*self._shape)))
 
     def observe(self, transitions: Transitions) -> None:
         self._pending.append(transitions)
-        if max(len(self._pending), len(transitions.actions)) >= MOST_PENDING:
+        if max(len(self._pending), len(transitions.actions)) >= MAX_PENDING:
             self.fit()
             return
         recent, visits, policy = self._recent, self.counts.visits, self.context.policy

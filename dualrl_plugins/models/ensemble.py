@@ -12,8 +12,9 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor
 from torch.nn import functional
 
-from dualrl_plugins.checks import DivergenceError, check_count, check_number
-from dualrl_plugins.models.base import Model
+from dualrl_plugins.core.checks import DivergenceError, check_count, check_number
+from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.interfaces.model import Model
 from dualrl_plugins.models.columns import Columns
 from dualrl_plugins.models.members import (
     Known,
@@ -27,15 +28,14 @@ from dualrl_plugins.models.members import (
 from dualrl_plugins.models.units import Units
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.stacked import StackedMLP, run_stack
-from dualrl_plugins.replay import Transitions
 
 LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.05
 AVERAGED_UPDATES = 50  # or a fifth of a long fit
 BATCH_SIZE = 128  # for each member
 BATCHES_AT_ONCE = 8
 FOLDS_PER_MEMBER = 4
-MOST_HELD_OUT = 256  # rows that a member is checked on
-MOST_UPDATES, LEAST_FIRST_UPDATES = 10_000, 300
+MAX_HELD_OUT = 256  # rows that a member is checked on
+MAX_UPDATES, MIN_FIRST_UPDATES = 10_000, 300
 CHECK_EVERY, PATIENCE = 500, 5
 WEIGHT_FLOOR = 0.05  # errors below this, in spreads, earn a row no more weight
 TERMINATION_WEIGHT = 4.0
@@ -43,7 +43,7 @@ ONE_SIGMA = math.erf(2**-0.5)
 BLOWN_UP = 1e3  # a hold-out error, in spreads
 CHUNK = 100_000
 # While the state explains less than this share of the reward's variance, there is nothing to exploit.
-LEAST_SIGNAL = 0.01
+MIN_SIGNAL = 0.01
 BLIND_OPTIMISM, BLIND_CURIOSITY = 40, 10  # then the bonus is this much larger, and starts this much sooner
 
 
@@ -125,14 +125,14 @@ class Ensemble(Model):
         n_new = self._targets.count - n_fitted
         if n_new and self.context.period:
             count = math.ceil(self.updates_per_step * self.context.pace * n_new)
-            count = count if n_fitted else max(count, LEAST_FIRST_UPDATES)
+            count = count if n_fitted else max(count, MIN_FIRST_UPDATES)
             self.units = Units(self._states, self._targets, self.context.policy)
-            self._train(min(count, MOST_UPDATES))
+            self._train(min(count, MAX_UPDATES))
             self._fitted = copy.deepcopy([self._states, self._targets])
 
     def reference(self, optimistic: bool) -> Reference:
         optimism, usual = self.optimism * self.context.pace * optimistic, self.check.disagreement
-        if self.check.signal < LEAST_SIGNAL and not self.units.can_end:
+        if self.check.signal < MIN_SIGNAL and not self.units.can_end:
             return Reference(self, optimism * BLIND_OPTIMISM, usual / BLIND_CURIOSITY)
         return Reference(self, optimism * self.context.unrest, usual)
 
@@ -195,7 +195,7 @@ class Ensemble(Model):
     def held_out(self) -> Tensor:
         """(members, rows): an even spread of the replay's slots that each member never trains on."""
         n_rows, n_folds = len(self.context.replay), FOLDS_PER_MEMBER * self.n_members
-        stride = n_folds * math.ceil(n_rows / n_folds / MOST_HELD_OUT)
+        stride = n_folds * math.ceil(n_rows / n_folds / MAX_HELD_OUT)
         firsts = torch.arange(0, max(n_rows - self.n_members + 1, 1), stride)
         return ((firsts + torch.arange(self.n_members)[:, None]) % n_rows).to(self.context.policy.device)
 
@@ -206,7 +206,7 @@ class Ensemble(Model):
         layers, size = self.network.layers(), targets.shape[2] - 1
         means, raw_noise, _ = split(run_stack(layers, inputs))
         errors, noise = means - targets, noise_scale(raw_noise)
-        rows = inputs[:, :: math.ceil(self.n_members * inputs.shape[1] / MOST_HELD_OUT)]
+        rows = inputs[:, :: math.ceil(self.n_members * inputs.shape[1] / MAX_HELD_OUT)]
         shift, rows = rows.shape[1] // 2, rows.flatten(0, 1)
         elsewhere = torch.cat([rows[:, :size].roll(shift, 0), rows[:, size:]], dim=1)
         here, there = (

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dualrl_plugins.models.simulator import Simulator, Step
+from dualrl_plugins.interfaces.simulator import Simulator, Step
 from dualrl_plugins.nn.stacked import run_stack
 
 if TYPE_CHECKING:
     from dualrl_plugins.models.ensemble import Ensemble
 
 Known = Callable[[Tensor, Tensor, Tensor], Any]
-LEAST_NOISE = 1e-3
+MIN_NOISE = 1e-3
 
 
 def split(outputs: Tensor) -> tuple[Tensor, ...]:
@@ -26,7 +26,7 @@ def split(outputs: Tensor) -> tuple[Tensor, ...]:
 
 def noise_scale(raw: Tensor) -> Tensor:
     """The expected |error|, before calibration."""
-    return functional.softplus(raw - 1) + LEAST_NOISE
+    return functional.softplus(raw - 1) + MIN_NOISE
 
 
 def ending_logits(raw: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def disagreement(means: Tensor, average: Tensor) -> Tensor:
 class EnsembleSimulator(Simulator):
     """What both kinds share: the weights of the `chosen` members as they stand, and the env's units."""
 
-    def __init__(self, ensemble: "Ensemble", chosen: Sequence[int]) -> None:
+    def __init__(self, ensemble: Ensemble, chosen: Sequence[int]) -> None:
         self.chosen = list(chosen)
         self._layers = [layer.detach()[self.chosen] for layer in ensemble.network.layers()]
         self._units, self._calibration = ensemble.units, ensemble.calibration
@@ -80,7 +80,7 @@ class EnsembleSimulator(Simulator):
 class Members(EnsembleSimulator):
     """Draws from the posterior. Each run of rows follows one member."""
 
-    def __init__(self, ensemble: "Ensemble", chosen: Sequence[int]) -> None:
+    def __init__(self, ensemble: Ensemble, chosen: Sequence[int]) -> None:
         super().__init__(ensemble, chosen)
         self.n_models = len(chosen)
 
@@ -100,7 +100,7 @@ class Reference(EnsembleSimulator):
     `usual`.
     """
 
-    def __init__(self, ensemble: "Ensemble", optimism: float, usual: float) -> None:
+    def __init__(self, ensemble: Ensemble, optimism: float, usual: float) -> None:
         super().__init__(ensemble, range(ensemble.n_members))
         self._bonus, spreads = optimism * self._units.reward_scale, self._units.target_spread
         self._per_usual = torch.full_like(spreads, 1 / (len(spreads) * max(usual, 1e-12) ** 2))

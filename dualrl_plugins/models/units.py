@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.models.columns import Columns
 from dualrl_plugins.nn.actors import DiscreteActor
-from dualrl_plugins.replay import Transitions
 
 # How far a prediction may go past the data, as a share of the data's range.
 STATE_MARGIN, REWARD_MARGIN = 0.5, 0.05

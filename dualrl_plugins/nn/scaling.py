@@ -8,11 +8,11 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from torch import Tensor, nn
 
-from dualrl_plugins.spaces import is_finite
+from dualrl_plugins.core.spaces import is_finite
 
 FITTING_ROWS = 100_000  # enough for a mean and a spread, however large the data
-MOST_WHITENED = 32  # columns. Among many, the thin directions are mostly noise
-MOST_GAIN = 10
+MAX_WHITENED = 32  # columns. Among many, the thin directions are mostly noise
+MAX_GAIN = 10
 IDLE = 0.03  # of the spread. A column that typically varies less only jitters between its events
 SPREAD_PER_DEVIATION = 1.4826  # a normal's standard deviation over its median absolute deviation
 
@@ -64,7 +64,7 @@ class Standardise(Scaler):
 
     def whiten(self, observations: Tensor) -> None:
         """A network is slow to see a difference of correlated columns, or a column that outliers squash."""
-        if len(self.mean) > MOST_WHITENED:
+        if len(self.mean) > MAX_WHITENED:
             return
         values = (_sample(observations, FITTING_ROWS // 5).double() - self.mean) / self.spread
         typical = SPREAD_PER_DEVIATION * _median((values - _median(values)).abs())
@@ -72,7 +72,7 @@ class Standardise(Scaler):
         unit = nn.functional.normalize(values - values.mean(0), dim=0, eps=1e-6)
         variances, axes = torch.linalg.eigh((unit.T @ unit).fill_diagonal_(1) * typical.outer(typical))
         # Few rows leave some directions thin by chance.
-        gains = (variances + MOST_GAIN**-2 + len(typical) / len(values)).rsqrt()
+        gains = (variances + MAX_GAIN**-2 + len(typical) / len(values)).rsqrt()
         self.whitening = (axes * gains @ axes.T).float()
         self.reach = self._output_sizes(_sample(observations, FITTING_ROWS)).clamp(min=1)
 

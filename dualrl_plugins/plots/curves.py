@@ -6,10 +6,10 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
+from dualrl_plugins.evaluation.statistics import estimate
 from dualrl_plugins.plots.style import add_legend, draw_band, panels
-from dualrl_plugins.sweeps.statistics import estimate
 
-MOST_POINTS, MOST_COLUMNS = 100, 3
+MAX_POINTS, MAX_COLUMNS = 100, 3
 
 
 def curves_figure(
@@ -17,7 +17,7 @@ def curves_figure(
 ) -> Figure:
     """`curves[panel][line]` holds a (2, points) array of x and y for each seed."""
     names = list(dict.fromkeys(name for lines in curves.values() for name in lines))
-    columns = min(len(curves), MOST_COLUMNS)
+    columns = min(len(curves), MAX_COLUMNS)
     with panels(math.ceil(len(curves) / columns), columns, title) as (figure, grid):
         drawn = {}
         for axes, (panel, lines) in zip(grid.flat, curves.items(), strict=False):
@@ -39,7 +39,7 @@ def _over_seeds(seeds: list[np.ndarray]) -> np.ndarray:
     x = min(seeds, key=lambda curve: curve[0, -1])[0]
     x = x[x >= min(max(curve[0, 0] for curve in seeds), x[-1])]
     if len(seeds) > 1:
-        x = x[np.unique(np.linspace(0, len(x) - 1, MOST_POINTS).round().astype(int))]
+        x = x[np.unique(np.linspace(0, len(x) - 1, MAX_POINTS).round().astype(int))]
     scores = np.array([np.interp(x, curve[0], curve[1]) for curve in seeds])
     bands = [estimate(column) for column in scores.T] if len(seeds) > 1 else scores.T.repeat(3, axis=1)
     return np.column_stack([x, bands]).T

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dualrl_plugins.models.batch import MDPBatch
 from dualrl_plugins.plots.style import add_legend, draw_band, panels
+from dualrl_plugins.tabular.batch import MDPBatch
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 N_DRAWS = 400
 
 
-def posterior_figure(agents: Mapping[str, Mapping[str, Any]], actions: Sequence[str], title: str) -> "Figure":
+def posterior_figure(agents: Mapping[str, Mapping[str, Any]], actions: Sequence[str], title: str) -> Figure:
     """A panel for each of `agents[row][column]`, with each action's median value and 90% of the draws."""
     columns = max(map(len, agents.values()))
     with panels(len(agents), columns, title, sharey="row") as (figure, grid):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dualrl_plugins.files import atomic_write
+from dualrl_plugins.core.files import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,9 +27,7 @@ STYLE: Any = {
 
 
 @contextmanager
-def panels(
-    rows: int, columns: int, title: str | None = None, **sharing: Any
-) -> Iterator[tuple["Figure", Any]]:
+def panels(rows: int, columns: int, title: str | None = None, **sharing: Any) -> Iterator[tuple[Figure, Any]]:
     """A figure and its (rows, columns) axes, to draw on in the shared style."""
     import matplotlib  # not before there is something to draw, since it is slow to load
     from matplotlib.figure import Figure
@@ -50,7 +48,7 @@ def draw_band(axes: Any, x: Any, middle: Any, low: Any, high: Any, index: int, *
     return axes.plot(x, middle, color=colour, linestyle=dashes, **line)[0]
 
 
-def add_legend(figure: "Figure", lines: dict[str, Any]) -> None:
+def add_legend(figure: Figure, lines: dict[str, Any]) -> None:
     """Below the panels, in as many columns as fit."""
     inches = 0.09 * max(map(len, lines), default=0) + 0.7
     columns = max(min(int(figure.get_figwidth() / inches), len(lines)), 1)
@@ -62,6 +60,6 @@ def file_stem(text: str) -> str:
     return re.sub(r"[^\w.=-]+", "-", text)[:200]
 
 
-def save_figure(figure: "Figure", path: str | os.PathLike[str]) -> None:
+def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
     with atomic_write(path) as file:
         figure.savefig(file, format=Path(path).suffix[1:], dpi=120)

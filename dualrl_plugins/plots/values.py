@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from dualrl_plugins.data.fields import in_chunks
-from dualrl_plugins.evaluation import exact_model, policy_table
+from dualrl_plugins.evaluation.episodes import exact_model, policy_table
 from dualrl_plugins.plots.style import COLOURS, panels
 from dualrl_plugins.tabular.solve import solve
 
@@ -20,7 +20,7 @@ PLANE_BINS = 80
 Grid = dict[str, np.ndarray]  # the bin edges of two named axes; states are row-major over them
 
 
-def value_figure(agent: Any, env: gym.Env | None, title: str | None = None) -> "Figure | None":
+def value_figure(agent: Any, env: gym.Env | None, title: str | None = None) -> Figure | None:
     """What can be drawn of an agent with `values`. None unless its states are numbered, or span a plane."""
     space, grid = agent.observation_space, None if env is None else _state_grid(env.unwrapped)
     if isinstance(space, spaces.Discrete):
@@ -50,7 +50,7 @@ def _state_grid(env: Any) -> Grid | None:
     return {"row": np.arange(shape[0] + 1) - 0.5, "column": np.arange(shape[1] + 1) - 0.5}
 
 
-def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> "Figure":
+def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> Figure:
     truth = maps.get(OPTIMAL, maps[LEARNED])
     shared = {"vmin": truth.min(), "vmax": truth.max()}
     (first, first_edges), (second, second_edges) = grid.items()
@@ -74,7 +74,7 @@ def _maps(maps: dict[str, np.ndarray], grid: Grid, title: str | None) -> "Figure
     return figure
 
 
-def _lines(maps: dict[str, np.ndarray], title: str | None) -> "Figure":
+def _lines(maps: dict[str, np.ndarray], title: str | None) -> Figure:
     """For states with no layout. Past a few dozen, their order says more than their numbers."""
     truth = maps.get(OPTIMAL, maps[LEARNED])
     ranked = len(truth) > 50

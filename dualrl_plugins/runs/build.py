@@ -9,13 +9,13 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from dualrl_plugins import registry
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.environments import make_env
+from dualrl_plugins.core.spaces import is_tabular
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.environments import make_env
 from dualrl_plugins.runs.config import RunConfig, agent_factory, agent_settings
 from dualrl_plugins.runs.settings import Settings
 from dualrl_plugins.runs.sources import DATA
-from dualrl_plugins.spaces import is_tabular
 from dualrl_plugins.tracking.base import Logger
 
 PARTS = ("divergence", "model", "solver")

@@ -5,9 +5,9 @@ import inspect
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from dualrl_plugins import registry
-from dualrl_plugins.checks import check_count, check_number
-from dualrl_plugins.hookspecs import Factory
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.checks import check_count, check_number
+from dualrl_plugins.core.hookspecs import Factory
 from dualrl_plugins.runs.settings import Settings, check_keys
 
 BASELINES = {f"sb3:{name.lower()}": name for name in ("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3")}
@@ -82,7 +82,7 @@ class RunConfig:
         """Check a run's own fields. While they are sound, its agent is not imported."""
         try:
             cls(**{key: value for key, value in settings.items() if key in FIELDS})
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             cls.of(settings)  # the cause may be a misspelt key, which this names
 
     def flat(self) -> Settings:

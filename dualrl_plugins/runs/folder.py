@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from dualrl_plugins.files import atomic_write
+from dualrl_plugins.core.files import atomic_write
 from dualrl_plugins.runs.settings import Settings, read_settings, to_toml
 
 Row = dict[str, Any]

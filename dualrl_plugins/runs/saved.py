@@ -7,9 +7,9 @@ from typing import Any
 
 import gymnasium as gym
 
-from dualrl_plugins import archive, registry
-from dualrl_plugins.environments import discretized, make_env
-from dualrl_plugins.evaluation import check_fit
+from dualrl_plugins.core import archive, registry
+from dualrl_plugins.core.environments import discretized, make_env
+from dualrl_plugins.evaluation.episodes import check_fit
 from dualrl_plugins.runs.folder import RunFolder
 from dualrl_plugins.runs.settings import Settings
 

@@ -103,7 +103,7 @@ def parse_value(text: str) -> Any:
         return text if isinstance(value, date | time) else value
     try:
         return ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError):
+    except ValueError, SyntaxError, TypeError:
         return text
 
 

@@ -14,7 +14,7 @@ import gymnasium as gym
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from dualrl_plugins.evaluation import evaluate
+from dualrl_plugins.evaluation.episodes import evaluate
 from dualrl_plugins.runs.config import RunConfig
 from dualrl_plugins.runs.folder import CPU, WALL, Row, RunFolder
 

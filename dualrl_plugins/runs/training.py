@@ -11,9 +11,9 @@ import gymnasium as gym
 from stable_baselines3.common import logger as sb3
 from stable_baselines3.common.utils import configure_logger
 
+from dualrl_plugins.core.environments import discretized, make_env
 from dualrl_plugins.data.conform import time_limit
-from dualrl_plugins.environments import discretized, make_env
-from dualrl_plugins.evaluation import check_fit, exact_model, exact_returns
+from dualrl_plugins.evaluation.episodes import check_fit, exact_model, exact_returns
 from dualrl_plugins.runs import build
 from dualrl_plugins.runs.config import FIELDS, INCIDENTAL, RunConfig, agent_factory, agent_settings
 from dualrl_plugins.runs.folder import Row, RunFolder

@@ -1,6 +1,6 @@
 """Dual solvers and model-based planners, and the plugin that registers the built-in ones."""
 
-from dualrl_plugins.hookspecs import Factories, hookimpl
+from dualrl_plugins.core.hookspecs import Factories, hookimpl
 
 
 @hookimpl

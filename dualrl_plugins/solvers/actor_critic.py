@@ -10,12 +10,12 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from dualrl_plugins.checks import DivergenceError, check_count, check_number
-from dualrl_plugins.models.simulator import Simulator
+from dualrl_plugins.core.checks import DivergenceError, check_count, check_number
+from dualrl_plugins.interfaces.planner import Planner
+from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.nn.actors import LOG_STD_RANGE, Gaussian
 from dualrl_plugins.nn.adam import Adam
-from dualrl_plugins.solvers.critic import Critic, lambda_returns
-from dualrl_plugins.solvers.planner import Planner
+from dualrl_plugins.nn.critics import Critic, lambda_returns
 from dualrl_plugins.solvers.trust_region import Distribution, Multiplier, kl, kl_bound, retreat
 
 CRITIC_RATE, ACTOR_RATE = 1e-3, 1e-3

@@ -2,7 +2,7 @@
 
 import math
 
-from dualrl_plugins.models.simulator import Simulator
+from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.solvers.actor_critic import ActorCritic
 
 

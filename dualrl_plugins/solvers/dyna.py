@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from dualrl_plugins.checks import check_count
-from dualrl_plugins.models.simulator import Simulator
+from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.solvers.actor_critic import ActorCritic
 
 PASSES = 2  # over each rollout

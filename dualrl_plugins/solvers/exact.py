@@ -1,7 +1,7 @@
 """The dual solver that needs no gradient steps."""
 
-from dualrl_plugins.dual.tables import TableProblem
-from dualrl_plugins.solvers.base import DualProblem, DualSolver
+from dualrl_plugins.interfaces.solver import DualProblem, DualSolver
+from dualrl_plugins.solvers.table_problem import TableProblem
 from dualrl_plugins.tabular.solve import solve
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dualrl_plugins.checks import check_number
-from dualrl_plugins.solvers.base import DualProblem, DualSolver
+from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.interfaces.solver import DualProblem, DualSolver
 
 
 class SemiGradient(DualSolver):

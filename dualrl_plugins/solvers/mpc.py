@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dualrl_plugins.checks import check_count
-from dualrl_plugins.models.simulator import Simulator
+from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.nn.actors import Categorical, Gaussian
 from dualrl_plugins.solvers.dyna import Dyna
 from dualrl_plugins.solvers.trust_region import Distribution, kl, kl_bound, retreat

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from dualrl_plugins.checks import check_count
-from dualrl_plugins.models.batch import TIE, MDPBatch
-from dualrl_plugins.solvers.planner import Planner
+from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.interfaces.planner import Planner
+from dualrl_plugins.tabular.batch import TIE, MDPBatch
 
 SMALL_GAIN = 0.05  # of the improvement so far: a step that promises less is not tried
-MOST_STEPS, PAIR_STEPS = 8, 4000  # in one update, and times the number of state-action pairs
+MAX_STEPS, PAIR_STEPS = 8, 4000  # in one update, and times the number of state-action pairs
 STEP_SIZES = (1.0, 0.5, 0.125)
 DATA_PER_PERIOD = 50  # a period may add a fiftieth to the data
 
@@ -92,8 +92,8 @@ class PolicyIteration(Planner):
         }
 
     def _usual_steps(self) -> int:
-        affordable = PAIR_STEPS // self.context.policy.table.size if self.context.online else MOST_STEPS
-        return min(max(affordable, 1), MOST_STEPS)
+        affordable = PAIR_STEPS // self.context.policy.table.size if self.context.online else MAX_STEPS
+        return min(max(affordable, 1), MAX_STEPS)
 
     def start(self, initial: np.ndarray) -> np.ndarray:
         """Where values and ν_q count from: the policy serves the episodes under way and those to come."""

@@ -8,12 +8,12 @@ from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 
-from dualrl_plugins.extras import import_extra
+from dualrl_plugins.core.extras import import_extra
 from dualrl_plugins.runs.settings import Settings
 from dualrl_plugins.sweeps.grid import check_runs, one_of_each_kind
 from dualrl_plugins.sweeps.worker import Failure, Pool, attempt
 
-Endings = Generator[tuple[str, Failure], None, None]
+Endings = Generator[tuple[str, Failure]]
 
 _pools: dict[str, Pool] = {}  # on a Dask worker, one for each sweep that it serves
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dualrl_plugins.checks import check_count
+from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.runs.config import INCIDENTAL, RunConfig
 from dualrl_plugins.runs.labels import label, split_task
 from dualrl_plugins.runs.settings import Settings, check_keys, flatten, merge, nest
 from dualrl_plugins.runs.sources import fingerprints, with_absolute_paths
 
 AXES = ("tasks", "methods", "grid", "seeds")
-MOST_RUNS = 100_000
+MAX_RUNS = 100_000
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ def expand(config: Settings, out: Path) -> list[Job]:
     axes += [
         [nest([(key, value)]) for value in _listed(f"grid.{key}", values)] for key, values in grid.items()
     ]
-    if (count := math.prod(map(len, axes)) * len(seeds)) > MOST_RUNS:
-        raise ValueError(f"The sweep has {count:,} runs, past the limit of {MOST_RUNS:,}.")
+    if (count := math.prod(map(len, axes)) * len(seeds)) > MAX_RUNS:
+        raise ValueError(f"The sweep has {count:,} runs, past the limit of {MAX_RUNS:,}.")
 
     points, tasks, methods = [], [], []
     for task, method, *values in itertools.product(*axes):
@@ -71,7 +71,7 @@ def expand(config: Settings, out: Path) -> list[Job]:
 
 def check_runs(runs: list[Settings]) -> None:
     """Refuse unknown agents, settings and envs, which `expand` lets through because this loads torch."""
-    from dualrl_plugins.environments import make_env
+    from dualrl_plugins.core.environments import make_env
 
     configs = [RunConfig.of(settings) for settings in one_of_each_kind(runs)]
     for env, arguments in {(config.env, json.dumps(config.env_args)) for config in configs}:

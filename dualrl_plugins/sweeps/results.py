@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from dualrl_plugins.evaluation.statistics import estimate
 from dualrl_plugins.runs.folder import CPU, WALL, Row, RunFolder, find_runs
 from dualrl_plugins.runs.labels import label_runs
-from dualrl_plugins.sweeps.statistics import estimate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -92,9 +92,9 @@ class Results:
             rows.append([*map(_escaped, group), count, *cells])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * width for width in widths])
-        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)
+        return "\n".join(f"| {' | '.join(map(str.ljust, row, widths, strict=False))} |" for row in rows)
 
-    def figure(self, metric: str | None = None, x: str = "step") -> "Figure":
+    def figure(self, metric: str | None = None, x: str = "step") -> Figure:
         """Learning curves: a panel for each task, and a line with its band for each method."""
         from dualrl_plugins.plots.curves import curves_figure
 

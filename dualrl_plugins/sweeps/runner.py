@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 from tqdm import tqdm
 
-from dualrl_plugins.checks import check_count
+from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.runs.folder import RunFolder, write_text
 from dualrl_plugins.runs.settings import Source, read_settings
 from dualrl_plugins.sweeps import executors

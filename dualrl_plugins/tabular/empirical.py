@@ -6,8 +6,6 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from dualrl_plugins.policies import TabularPolicy
-from dualrl_plugins.replay import Transitions
 from dualrl_plugins.tabular.mdp import TabularMDP
 
 
@@ -29,21 +27,30 @@ class Counts:
             np.zeros(shape), np.zeros(shape), np.zeros((n_costs, *shape)), successors, np.zeros(n_states)
         )
 
-    def add(self, rows: Transitions, policy: TabularPolicy) -> None:
-        """Count NumPy rows, numbered as in `policy`'s table. Without next observations, each step ends."""
-        pairs = policy.index(rows.observations) * policy.n_actions + (rows.actions - policy.first_action)
+    def add(
+        self,
+        states: np.ndarray,
+        actions: np.ndarray,
+        rewards: np.ndarray | None,
+        next_states: np.ndarray | None,
+        terminations: np.ndarray,
+        costs: np.ndarray | None = None,
+    ) -> None:
+        """Count steps whose states and actions are numbered from 0. Without `next_states`, each one ends."""
+        pairs = states * self.visits.shape[1] + actions
 
         def total(values: np.ndarray | None) -> np.ndarray:
             return np.bincount(pairs, values, self.visits.size).reshape(self.visits.shape)
 
         self.visits += total(None)
-        if rows.rewards is not None:
-            self.rewards += total(rows.rewards)
-        for index, costs in enumerate(self.costs):
-            costs += total(rows.costs.reshape(len(pairs), -1)[:, index])
-        if rows.next_observations is not None:
-            going_on = ~rows.terminations
-            steps = (pairs[going_on], policy.index(rows.next_observations[going_on]))
+        if rewards is not None:
+            self.rewards += total(rewards)
+        if costs is not None:
+            for sums, column in zip(self.costs, costs.reshape(len(pairs), -1).T, strict=False):
+                sums += total(column)
+        if next_states is not None:
+            going_on = ~terminations
+            steps = (pairs[going_on], next_states[going_on])
             self.successors += sparse.csr_array((np.ones(going_on.sum()), steps), self.successors.shape)
 
     def add_starts(self, states: np.ndarray) -> None:

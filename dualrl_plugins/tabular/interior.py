@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dualrl_plugins.tabular.normal import NormalEquations
-from dualrl_plugins.tabular.objective import Objective
+from dualrl_plugins.tabular.linalg.normal import NormalEquations
+from dualrl_plugins.tabular.objective import ProgramObjective
 
 MAX_STEPS = 400
 PATIENCE = 15  # steps without a better point after which rounding error has won
@@ -22,7 +22,7 @@ class Point(NamedTuple):
     gap: float
 
 
-def maximise(objective: Objective, matrix: sparse.csr_array, rhs: np.ndarray, gamma: float) -> Point:
+def maximise(objective: ProgramObjective, matrix: sparse.csr_array, rhs: np.ndarray, gamma: float) -> Point:
     """The x ≥ 0 that maximises the objective subject to M x = rhs, by Mehrotra's predictor-corrector.
 
     z holds the multipliers of x ≥ 0. The objective's gains should be at most about 1.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from dualrl_plugins.tabular.linear import ROUNDOFF, SMALL, discounted_sum, policy_chain
+from dualrl_plugins.tabular.linalg.linear import ROUNDOFF, SMALL, discounted_sum, policy_chain
 
 
 class Optimum(NamedTuple):

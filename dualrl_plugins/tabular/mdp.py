@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from dualrl_plugins.checks import check_gamma
-from dualrl_plugins.data.outcomes import Outcomes
-from dualrl_plugins.tabular.linear import discounted_sum, policy_chain
+from dualrl_plugins.core.checks import check_gamma
+from dualrl_plugins.tabular.linalg.linear import discounted_sum, policy_chain
+from dualrl_plugins.tabular.outcomes import Outcomes
 from dualrl_plugins.tabular.validation import check_sums, check_table, check_transitions
 
 
@@ -43,7 +43,7 @@ class TabularMDP:
         self.initial = initial / check_sums("initial", initial.sum())
 
     @classmethod
-    def from_env(cls, env: Any) -> "TabularMDP":
+    def from_env(cls, env: Any) -> TabularMDP:
         """The model of an env that has an `mdp`, or Gymnasium's toy-text `P` and `initial_state_distrib`."""
         env = getattr(env, "unwrapped", env)
         if isinstance(getattr(env, "mdp", None), cls):
@@ -60,7 +60,7 @@ class TabularMDP:
         )
 
     @classmethod
-    def from_outcomes(cls, outcomes: Outcomes, shape: tuple[int, int], initial: ArrayLike) -> "TabularMDP":
+    def from_outcomes(cls, outcomes: Outcomes, shape: tuple[int, int], initial: ArrayLike) -> TabularMDP:
         """The model with `shape` (S, A) that averages over each pair's `outcomes`."""
         pairs, chances, goes_on = outcomes.pairs, outcomes.probabilities, ~outcomes.terminations
         n_states, n_pairs = shape[0], shape[0] * shape[1]

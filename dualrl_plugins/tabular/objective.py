@@ -9,16 +9,16 @@ from scipy import sparse
 if TYPE_CHECKING:
     from dualrl_plugins.tabular.regulariser import Regulariser
 
-MOST_SLACK = 3  # no variable after the occupancy can exceed this
+MAX_SLACK = 3  # no variable after the occupancy can exceed this
 
 
 @dataclass(frozen=True)
-class Objective:
+class ProgramObjective:
     """gains·x - α·D_f(d ‖ d^O) - λ Σ d log π, where x is the occupancy d followed by slack variables."""
 
     gains: np.ndarray
     states: np.ndarray  # the state of each entry of d, numbered from 0
-    regulariser: "Regulariser | None" = None
+    regulariser: Regulariser | None = None
     entropy: float = 0.0
 
     def value(self, x: np.ndarray) -> float:
@@ -29,7 +29,7 @@ class Objective:
         """An upper bound on value(u) - charges·u over all u. It is tight where x is the maximiser."""
         advantages, slack = np.split(self._gains_at(x) - charges, [len(self.states)])
         most = self.regulariser.conjugate(advantages) if self.regulariser else max(advantages.max(), 0)
-        return most + MOST_SLACK * slack.clip(min=0).sum()
+        return most + MAX_SLACK * slack.clip(min=0).sum()
 
     def derivatives(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The gradient, and the divergence's Hessian, which is diagonal."""

@@ -9,7 +9,7 @@ from scipy import sparse
 from dualrl_plugins.tabular.interior import maximise
 from dualrl_plugins.tabular.iteration import optimise, optimise_softly
 from dualrl_plugins.tabular.mdp import TabularMDP
-from dualrl_plugins.tabular.objective import Objective
+from dualrl_plugins.tabular.objective import ProgramObjective
 from dualrl_plugins.tabular.solution import Solution
 from dualrl_plugins.tabular.support import reachable
 
@@ -45,7 +45,7 @@ class Program:
             self._add_budgets(budgets)
 
     def solve(
-        self, divergence: "Divergence | None", alpha: float, reference: np.ndarray, entropy: float
+        self, divergence: Divergence | None, alpha: float, reference: np.ndarray, entropy: float
     ) -> Solution:
         rewards = self.mdp.rewards.ravel()[self.pairs]
         scale = float(max(np.abs(rewards).max(), alpha, entropy) or 1)
@@ -55,7 +55,7 @@ class Program:
             from dualrl_plugins.tabular.regulariser import Regulariser  # loads torch
 
             regulariser = Regulariser(divergence, alpha / scale, reference.ravel(), self.pairs)
-        objective = Objective(gains, self.sources, regulariser, entropy / scale)
+        objective = ProgramObjective(gains, self.sources, regulariser, entropy / scale)
         x, y, value, gap = maximise(objective, self.matrix, self.rhs, self.gamma)
         if not np.isfinite(gap):
             raise ValueError(
@@ -131,4 +131,4 @@ class Program:
         relief = -1.0 * (np.arange(len(self.rhs)) >= len(self.states))
         matrix = sparse.hstack([self.matrix, sparse.csr_array(relief[:, None])], format="csr")
         gains = np.append(np.zeros(self.matrix.shape[1]), -1.0)
-        return maximise(Objective(gains, self.sources), matrix, self.rhs, self.gamma).x[-1]
+        return maximise(ProgramObjective(gains, self.sources), matrix, self.rhs, self.gamma).x[-1]

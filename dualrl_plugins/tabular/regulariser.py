@@ -5,7 +5,7 @@ import torch
 
 from dualrl_plugins.divergences.base import Divergence
 
-LEAST_REFERENCE = 1e-100  # keeps the square of a ratio finite
+MIN_REFERENCE = 1e-100  # keeps the square of a ratio finite
 STEEPEST = 50  # an f that grows faster than this power of the ratio is about to overflow
 
 
@@ -16,7 +16,7 @@ class Regulariser:
         self, divergence: Divergence, alpha: float, reference: np.ndarray, pairs: np.ndarray
     ) -> None:
         self._divergence, self._alpha = divergence, alpha
-        self._reference = reference[pairs].clip(min=LEAST_REFERENCE)
+        self._reference = reference[pairs].clip(min=MIN_REFERENCE)
         at_zero = float(divergence.penalty(torch.zeros(1, dtype=torch.float64)))
         self._constant = at_zero * np.delete(reference, pairs).sum()
         ratios = torch.logspace(1, 20, 77, base=2, dtype=torch.float64)

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from scipy import sparse
 
-from dualrl_plugins.tabular import passes
-from dualrl_plugins.tabular.linear import ROUNDOFF, SMALL, discounted_sum
+from dualrl_plugins.tabular.linalg import passes
+from dualrl_plugins.tabular.linalg.linear import ROUNDOFF, SMALL, discounted_sum
 
 # A large MDP's values get within both of these of V*. A small one's get to rounding error.
 ABSOLUTE_ERROR, RELATIVE_ERROR = 5e-7, 5e-8

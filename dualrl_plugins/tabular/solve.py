@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from dualrl_plugins import registry
-from dualrl_plugins.checks import check_gamma, check_number
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.checks import check_gamma, check_number
 from dualrl_plugins.tabular.iteration import optimise
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solution import Solution
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 def solve(
     mdp: TabularMDP,
     gamma: float = 0.99,
-    divergence: "str | Divergence | None" = None,
+    divergence: str | Divergence | None = None,
     alpha: float | None = None,
     reference: ArrayLike | None = None,
     *,
@@ -65,7 +65,7 @@ def solve(
     return Solution(values, policy, objective, gap, partial(mdp.occupancy, policy, gamma))
 
 
-def _resolve(divergence: "str | Divergence | None") -> "Divergence":
+def _resolve(divergence: str | Divergence | None) -> Divergence:
     from dualrl_plugins.divergences.base import Divergence  # loads torch
 
     name = "chi2" if divergence is None else divergence

@@ -10,10 +10,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from dualrl_plugins import registry
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.environments import make_env
+from dualrl_plugins.core.hookspecs import Factory
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.environments import make_env
-from dualrl_plugins.hookspecs import Factory
 from dualrl_plugins.runs.build import default_policy
 from dualrl_plugins.runs.config import agent_settings
 from dualrl_plugins.testing.faults import during, require

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from dualrl_plugins import registry
+from dualrl_plugins.core import registry
 
 
 class CheckError(AssertionError):

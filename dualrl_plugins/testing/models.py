@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.models.base import Model
-from dualrl_plugins.models.batch import MDPBatch
-from dualrl_plugins.models.simulator import Simulator, Step
-from dualrl_plugins.solvers.planner import Planner
+from dualrl_plugins.interfaces.model import Model
+from dualrl_plugins.interfaces.planner import Planner
+from dualrl_plugins.interfaces.simulator import Simulator, Step
+from dualrl_plugins.tabular.batch import MDPBatch
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.testing.faults import during, instance_of, require
 from dualrl_plugins.testing.problems import GAMMA, lake

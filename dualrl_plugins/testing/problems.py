@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualrl_plugins.models.simulator import Simulator, Step
+from dualrl_plugins.interfaces.simulator import Simulator, Step
 
 GAMMA = 0.9
 SLIDER_STEPS = 5

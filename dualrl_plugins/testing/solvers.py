@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from dualrl_plugins.models.base import Model
-from dualrl_plugins.solvers.base import DualSolver
-from dualrl_plugins.solvers.planner import Planner
+from dualrl_plugins.interfaces.model import Model
+from dualrl_plugins.interfaces.planner import Planner
+from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
 from dualrl_plugins.testing.faults import during, instance_of, require

@@ -11,10 +11,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from dualrl_plugins import registry
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.hookspecs import Factory
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.evaluation import evaluate
-from dualrl_plugins.hookspecs import Factory
+from dualrl_plugins.evaluation.episodes import evaluate
 from dualrl_plugins.testing.faults import CheckError, during, require
 from dualrl_plugins.testing.problems import GAMMA, SLIDER_PASS, lake, sliders
 

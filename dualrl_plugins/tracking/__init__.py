@@ -1,6 +1,6 @@
 """Experiment trackers, and the plugin that registers the built-in one."""
 
-from dualrl_plugins.hookspecs import Factories, hookimpl
+from dualrl_plugins.core.hookspecs import Factories, hookimpl
 
 
 @hookimpl

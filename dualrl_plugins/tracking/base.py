@@ -36,7 +36,7 @@ class Logger(BaseCallback):
     def log(self, metrics: dict[str, float], step: int) -> None:
         """Record one row of metrics."""
 
-    def log_figure(self, name: str, figure: "Figure", step: int) -> None:
+    def log_figure(self, name: str, figure: Figure, step: int) -> None:
         """Record a picture of what was learned. None is drawn unless this is overridden."""
 
     def log_model(self, path: Path) -> None:

@@ -56,7 +56,7 @@ class WandbLogger(Logger):
             self._defined.add(name)
         self.run.log(metrics | {STEP: step})
 
-    def log_figure(self, name: str, figure: "Figure", step: int) -> None:
+    def log_figure(self, name: str, figure: Figure, step: int) -> None:
         key = f"figures/{name}"
         with tempfile.TemporaryDirectory() as folder:
             figure.savefig(png := Path(folder, "figure.png"))

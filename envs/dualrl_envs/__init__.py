@@ -2,7 +2,7 @@
 
 import gymnasium
 
-from dualrl_plugins.hookspecs import hookimpl
+from dualrl_plugins.core.hookspecs import hookimpl
 
 _TABULAR = {
     "dualrl/DiscreteMountainCar-v0": ("mountain_car:DiscreteMountainCar", 200),

@@ -7,8 +7,8 @@ import numpy as np
 from dualrl_envs.canvas import BLUE, GOLD, GREY, Canvas
 from dualrl_envs.tabular import TabularEnv
 from dualrl_envs.vector import TabularVectorEnv
-from dualrl_plugins.checks import check_count
-from dualrl_plugins.data.outcomes import Outcomes
+from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.tabular.outcomes import Outcomes
 
 LEFT, RIGHT = 0, 1
 

@@ -8,8 +8,8 @@ import numpy as np
 from dualrl_envs.canvas import BLUE, GOLD, GREY, Canvas
 from dualrl_envs.tabular import Step, TabularEnv
 from dualrl_envs.vector import TabularVectorEnv
-from dualrl_plugins.checks import check_count
-from dualrl_plugins.data.outcomes import Outcomes
+from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.tabular.outcomes import Outcomes
 
 # The constants of Gymnasium's MountainCar-v0.
 POSITIONS, VELOCITIES, START_POSITIONS = (-1.2, 0.6), (-0.07, 0.07), (-0.6, -0.4)

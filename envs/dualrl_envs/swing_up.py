@@ -9,8 +9,8 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from dualrl_envs.canvas import BLUE, GOLD, GREY, Canvas, check_render_mode
-from dualrl_plugins.checks import check_number
-from dualrl_plugins.extras import import_extra
+from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.core.extras import import_extra
 
 PHYSICS_STEPS = 2
 START_NOISE = 0.05

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from dualrl_envs.canvas import check_render_mode
-from dualrl_plugins.data.outcomes import Outcomes
+from dualrl_plugins.tabular.outcomes import Outcomes
 
 if TYPE_CHECKING:
     from dualrl_plugins.tabular.mdp import TabularMDP
@@ -36,7 +36,7 @@ class TabularEnv(gymnasium.Env):
         self._choices: dict[int, Choices] = {}
 
     @cached_property
-    def mdp(self) -> "TabularMDP":
+    def mdp(self) -> TabularMDP:
         """The exact model."""
         from dualrl_plugins.tabular.mdp import TabularMDP  # SciPy is slow to import
 

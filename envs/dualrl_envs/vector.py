@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from dualrl_envs.tabular import TabularEnv
-from dualrl_plugins.checks import check_count
+from dualrl_plugins.core.checks import check_count
 
 
 class TabularVectorEnv(VectorEnv):

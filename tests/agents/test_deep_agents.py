@@ -6,7 +6,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from dualrl_agents import CDPO, HUCRL, PSRL
 from dualrl_plugins import MPC, Dataset, Ensemble
-from dualrl_plugins.checks import DivergenceError
+from dualrl_plugins.core.checks import DivergenceError
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (6, 3)).astype(np.float32)
 CASES = [(CDPO, "dyna"), (CDPO, "backprop"), (CDPO, "mpc"), (PSRL, "mpc"), (HUCRL, "dyna"), (HUCRL, "mpc")]
@@ -14,7 +14,7 @@ CASES = [(CDPO, "dyna"), (CDPO, "backprop"), (CDPO, "mpc"), (PSRL, "mpc"), (HUCR
 
 @pytest.fixture(autouse=True)
 def short_first_fit(monkeypatch):
-    monkeypatch.setattr("dualrl_plugins.models.ensemble.LEAST_FIRST_UPDATES", 5)
+    monkeypatch.setattr("dualrl_plugins.models.ensemble.MIN_FIRST_UPDATES", 5)
 
 
 def build(cls=CDPO, env="Pendulum-v1", solver="auto", **options):

@@ -22,7 +22,7 @@ import numpy as np
 import pytest
 
 from dualrl_agents import Agent
-from dualrl_plugins.archive import FORMAT_VERSION
+from dualrl_plugins.core.archive import FORMAT_VERSION
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))

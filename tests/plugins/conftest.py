@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from dualrl_plugins import registry
 from dualrl_plugins.cli import main
+from dualrl_plugins.core import registry
 
 
 @pytest.fixture

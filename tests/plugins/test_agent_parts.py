@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from dualrl_plugins import Dataset, archive
+from dualrl_plugins import Dataset
+from dualrl_plugins.core import archive
+from dualrl_plugins.core.schedules import Schedule
+from dualrl_plugins.core.spaces import Indexer, space_from_json, space_to_json
+from dualrl_plugins.data.replay import Replay, Transitions
 from dualrl_plugins.nn.adam import Adam
-from dualrl_plugins.replay import Replay, Transitions
-from dualrl_plugins.schedules import Schedule
-from dualrl_plugins.spaces import Indexer, space_from_json, space_to_json
 
 FINITE = [
     spaces.Discrete(4, start=-2),

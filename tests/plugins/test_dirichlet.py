@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from dualrl_plugins import Context
+from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.models.dirichlet import Dirichlet
-from dualrl_plugins.policies import TabularPolicy
-from dualrl_plugins.replay import Transitions
+from dualrl_plugins.nn.policies import TabularPolicy
 
 S, A = 5, 2
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from dualrl_plugins import get
-from dualrl_plugins.dual.equations import Estimates, Weighting, dual_losses, soft_value
+from dualrl_plugins.losses import Estimates, Weighting, dual_losses, soft_value
 
 GAMMA, ALPHA, S, A = 0.9, 0.7, 3, 2
 

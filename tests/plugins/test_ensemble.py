@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from dualrl_agents import CDPO
 from dualrl_plugins import Dataset, Ensemble
+from dualrl_plugins.data.replay import Replay, Transitions
 from dualrl_plugins.models.columns import Columns
 from dualrl_plugins.nn.stacked import StackedMLP, run_stack
-from dualrl_plugins.replay import Replay, Transitions
 
 NOISE = 0.02
 

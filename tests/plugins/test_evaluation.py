@@ -6,7 +6,13 @@ import pytest
 from stable_baselines3 import DQN
 
 from dualrl_plugins import evaluate
-from dualrl_plugins.evaluation import LONGEST_EPISODE, check_fit, exact_model, exact_returns, policy_table
+from dualrl_plugins.evaluation.episodes import (
+    LONGEST_EPISODE,
+    check_fit,
+    exact_model,
+    exact_returns,
+    policy_table,
+)
 
 
 def always(action, env, gamma=0.9):

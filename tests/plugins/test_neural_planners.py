@@ -9,7 +9,7 @@ from torch import distributions
 from dualrl_agents import CDPO, HUCRL, PSRL
 from dualrl_plugins import MPC, Dataset, Model, Simulator, Step
 from dualrl_plugins.nn.actors import Categorical, Gaussian
-from dualrl_plugins.solvers.critic import lambda_returns
+from dualrl_plugins.nn.critics import lambda_returns
 from dualrl_plugins.solvers.trust_region import Multiplier, kl, retreat
 
 STATES = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]

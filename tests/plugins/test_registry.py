@@ -1,7 +1,8 @@
 import gymnasium
 import pytest
 
-from dualrl_plugins import Divergence, Planner, available, get, hookimpl, register, register_envs, registry
+from dualrl_plugins import Divergence, Planner, available, get, hookimpl, register, register_envs
+from dualrl_plugins.core import registry
 
 GOOD = """
 @hookimpl

@@ -5,7 +5,7 @@ from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualrl_plugins.policies import MlpPolicy
+from dualrl_plugins.nn.policies import MlpPolicy
 
 
 @given(st.integers(0, 999), st.floats(-50, 50), st.floats(0.01, 100))

@@ -7,22 +7,22 @@ import numpy as np
 from gymnasium.spaces import flatdim
 
 from dualrl_agents.base import Agent
-from dualrl_agents.dual.networks import NetworkLearner
+from dualrl_agents.dual.network_learner import NetworkLearner
 from dualrl_agents.dual.options import DualOptions
-from dualrl_agents.dual.tables import TableLearner
-from dualrl_plugins import registry
+from dualrl_agents.dual.table_learner import TableLearner
+from dualrl_plugins.core import registry
+from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.divergences.base import Divergence
-from dualrl_plugins.dual.batches import Batches
-from dualrl_plugins.dual.constrained import ConstrainedDualV
-from dualrl_plugins.dual.dual_q import DualQNetworks
-from dualrl_plugins.dual.dual_v import PlainDualV
-from dualrl_plugins.dual.networks import NetworkProblem
-from dualrl_plugins.dual.objective import Objective
-from dualrl_plugins.dual.tables import DualQTables, DualVTables, TableProblem
-from dualrl_plugins.policies import TabularPolicy
-from dualrl_plugins.replay import Transitions
-from dualrl_plugins.solvers.base import DualSolver
+from dualrl_plugins.interfaces.dual_settings import DualSettings
+from dualrl_plugins.interfaces.solver import DualSolver
+from dualrl_plugins.nn.policies import TabularPolicy
+from dualrl_plugins.objectives.constrained import ConstrainedDualV
+from dualrl_plugins.objectives.dual_q import DualQNetworks
+from dualrl_plugins.objectives.dual_v import PlainDualV
+from dualrl_plugins.solvers.batches import Batches
 from dualrl_plugins.solvers.exact import Exact
+from dualrl_plugins.solvers.network_problem import NetworkProblem
+from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
 
 
 class DualAgent(Agent):
@@ -60,9 +60,9 @@ class DualAgent(Agent):
             raise ValueError("With networks, a budget needs DualV.")
         return problem(self._objective(), self.policy, batches, self.generator)
 
-    def _objective(self) -> Objective:
+    def _objective(self) -> DualSettings:
         options = self.options
-        return Objective(
+        return DualSettings(
             divergence=self.divergence,
             gamma=self.gamma,
             alpha=None if options.alpha == "auto" else options.alpha,

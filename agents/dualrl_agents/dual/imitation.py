@@ -10,15 +10,15 @@ from stable_baselines3.common.type_aliases import GymEnv
 from dualrl_agents.base import DatasetSource, as_dataset
 from dualrl_agents.dual.agents import DualAgent
 from dualrl_agents.dual.imitation_tables import ImitationTables
-from dualrl_agents.dual.tables import TableLearner
+from dualrl_agents.dual.table_learner import TableLearner
+from dualrl_plugins.core.spaces import Indexer
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.dual.batches import Batches
-from dualrl_plugins.dual.mixed_imitation import MixedImitation
-from dualrl_plugins.dual.networks import NetworkProblem
-from dualrl_plugins.dual.tables import DualQTables
-from dualrl_plugins.policies import as_batch
-from dualrl_plugins.replay import Replay
-from dualrl_plugins.spaces import Indexer
+from dualrl_plugins.data.replay import Replay
+from dualrl_plugins.nn.policies import as_batch
+from dualrl_plugins.objectives.mixed_imitation import MixedImitation
+from dualrl_plugins.solvers.batches import Batches
+from dualrl_plugins.solvers.network_problem import NetworkProblem
+from dualrl_plugins.solvers.table_problem import DualQTables
 
 
 class ILQ(DualAgent):

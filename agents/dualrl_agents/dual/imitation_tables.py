@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dualrl_agents.dual.tables import TableLearner
-from dualrl_plugins.dual.tables import DualQTables
-from dualrl_plugins.replay import Transitions
+from dualrl_agents.dual.table_learner import TableLearner
+from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.solvers.table_problem import DualQTables
 from dualrl_plugins.tabular.empirical import Counts, EmpiricalModel
 from dualrl_plugins.tabular.iteration import optimise
 from dualrl_plugins.tabular.mdp import TabularMDP
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class ImitationTables(TableLearner):
     """Solves IL-Q* where the expert has been. Any other step pays -1, so other data leads back there."""
 
-    def __init__(self, agent: "ILQ", problem: DualQTables) -> None:
+    def __init__(self, agent: ILQ, problem: DualQTables) -> None:
         super().__init__(agent, problem)
         if agent.supplementary is not None:
             self._count(Transitions.of(agent.supplementary), self._collected)
@@ -27,7 +27,7 @@ class ImitationTables(TableLearner):
     def _count(self, rows: Transitions, counts: Counts) -> None:
         """In place of rewards, other data counts the steps that end where a demonstration ended."""
         goals = None if counts is self._given else rows.terminations & self._is_goal(rows.next_observations)
-        counts.add(rows._replace(rewards=goals), self.policy)
+        super()._count(rows._replace(rewards=goals), counts)
 
     def _is_goal(self, observations: Any) -> np.ndarray:
         demonstrations: Any = self.agent.dataset

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from dualrl_agents.options import Options
-from dualrl_plugins.checks import check_number
+from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.divergences.base import Divergence
-from dualrl_plugins.solvers.base import DualSolver
+from dualrl_plugins.interfaces.solver import DualSolver
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,19 +13,19 @@ from stable_baselines3.common.type_aliases import GymEnv
 from dualrl_agents.base import Agent
 from dualrl_agents.model_based.regret import Regret
 from dualrl_agents.options import Options
-from dualrl_plugins import registry
-from dualrl_plugins.checks import check_count
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.core.schedules import Schedule
 from dualrl_plugins.data.fields import count_rows
-from dualrl_plugins.models.base import Context, Model, Part
-from dualrl_plugins.models.batch import MDPBatch
-from dualrl_plugins.policies import TabularPolicy, as_batch
-from dualrl_plugins.replay import Transitions
-from dualrl_plugins.schedules import Schedule
-from dualrl_plugins.solvers.planner import Planner
+from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.interfaces.model import Context, Model, Part
+from dualrl_plugins.interfaces.planner import Planner
+from dualrl_plugins.nn.policies import TabularPolicy, as_batch
+from dualrl_plugins.tabular.batch import MDPBatch
 
 P = TypeVar("P", bound=Part)
-LEAST_REFILL = 1000  # rows that an agent loaded without its data collects before its networks learn again
-SETTLING_SHARE, LEAST_SETTLING, LEAST_UNREST = 0.3, 60, 0.05
+MIN_REFILL = 1000  # rows that an agent loaded without its data collects before its networks learn again
+SETTLING_SHARE, MIN_SETTLING, MIN_UNREST = 0.3, 60, 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,14 +178,14 @@ class ModelBasedAgent(Agent):
         period = self.options.replan_every or self.planner.replan_every
         if not (self.online and self._n_updates):
             return period
-        refilling = len(self.replay) < min(self.context.n_observed, self.options.buffer_size, LEAST_REFILL)
+        refilling = len(self.replay) < min(self.context.n_observed, self.options.buffer_size, MIN_REFILL)
         return 0 if refilling else max(period, self.n_envs)
 
     def _unrest(self) -> float:
         """The user gets the last policy, so it should have settled, and stopped seeking what is new."""
-        if not self.online or self._settling < LEAST_SETTLING:
+        if not self.online or self._settling < MIN_SETTLING:
             return 1.0
-        return min(max((self._total_timesteps - self.num_timesteps) / self._settling, LEAST_UNREST), 1.0)
+        return min(max((self._total_timesteps - self.num_timesteps) / self._settling, MIN_UNREST), 1.0)
 
     def _update_context(self) -> None:
         context = self.context

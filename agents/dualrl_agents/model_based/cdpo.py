@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from dualrl_agents.model_based.agent import ModelBasedAgent, ModelBasedOptions
-from dualrl_plugins.schedules import Schedule
+from dualrl_plugins.core.schedules import Schedule
 
 
 @dataclass(frozen=True, kw_only=True)

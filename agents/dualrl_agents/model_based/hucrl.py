@@ -8,11 +8,11 @@ from gymnasium import spaces
 from torch import Tensor
 
 from dualrl_agents.model_based.agent import ModelBasedAgent, ModelBasedOptions
-from dualrl_plugins.checks import check_number
-from dualrl_plugins.models.simulator import Simulator, Step
+from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.interfaces.simulator import Simulator, Step
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.mlp import MLP
-from dualrl_plugins.policies import NeuralPolicy
+from dualrl_plugins.nn.policies import NeuralPolicy
 from dualrl_plugins.solvers.actor_critic import ACTOR_RATE, ActorCritic
 
 

@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from dualrl_plugins.environments import TRANSFORMS
-from dualrl_plugins.replay import Transitions
+from dualrl_plugins.core.environments import TRANSFORMS
+from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
 
@@ -46,4 +46,11 @@ class Regret:
         return best.max(axis=1, keepdims=True) - best
 
     def __call__(self, transitions: Transitions) -> float:
-        return sum(map(self._losses.item, transitions.observations.tolist(), transitions.actions.tolist()))
+        return sum(
+            map(
+                self._losses.item,
+                transitions.observations.tolist(),
+                transitions.actions.tolist(),
+                strict=False,
+            )
+        )

@@ -5,10 +5,10 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from dualrl_plugins.core.extras import import_extra
 from dualrl_plugins.data.fields import Fields
 from dualrl_plugins.data.formats import hdf5, minari, npz
 from dualrl_plugins.data.formats.columns import ColumnMap
-from dualrl_plugins.extras import import_extra
 
 TABLES, HDF5 = (".csv", ".tsv", ".parquet"), (".hdf5", ".h5")
 
@@ -19,7 +19,7 @@ def read(source: str | os.PathLike[str], columns: ColumnMap | None) -> Fields:
     if not path.exists() and not minari.is_id(str(source)):
         raise FileNotFoundError(f"There is no file or folder {path}.")
     if path.is_file() and suffix in TABLES:
-        return (_tables().read_parquet if suffix == ".parquet" else _tables().read_csv)(path, columns)
+        return (_frames().read_parquet if suffix == ".parquet" else _frames().read_csv)(path, columns)
     if columns is not None:
         raise ValueError(f"columns= is for tables ({', '.join(TABLES)}), and {path} is not one.")
     if not path.is_file():
@@ -32,14 +32,14 @@ def read(source: str | os.PathLike[str], columns: ColumnMap | None) -> Fields:
 
 
 def read_frame(frame: Any, columns: ColumnMap | None) -> Fields:
-    return _tables().read_frame(frame, columns)
+    return _frames().read_frame(frame, columns)
 
 
-def _tables() -> Any:
+def _frames() -> Any:
     import_extra("pyarrow", "data")
-    from dualrl_plugins.data.formats import tables
+    from dualrl_plugins.data.formats import frames
 
-    return tables
+    return frames
 
 
 def write(path: str | os.PathLike[str], fields: Fields) -> None:

@@ -29,7 +29,7 @@ def reading(what: object) -> Iterator[None]:
     """Turns the many ways in which libraries fail on a damaged file into one error that names `what`."""
     try:
         yield
-    except (RefusedError, PermissionError):
+    except RefusedError, PermissionError:
         raise
     except (
         OSError,

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from dualrl_plugins.core.extras import import_extra
 from dualrl_plugins.data.fields import Fields
 from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.formats.layout import array_field, gather, mark_episodes
-from dualrl_plugins.extras import import_extra
 
 
 def read(path: Path) -> Fields:

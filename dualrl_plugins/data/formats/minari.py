@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
+from dualrl_plugins.core.extras import import_extra
 from dualrl_plugins.data.conform import as_box
 from dualrl_plugins.data.episodes import first_rows
 from dualrl_plugins.data.fields import Field, Fields, check_lengths, join, leaves, take
 from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.rows import as_rows, from_rows
-from dualrl_plugins.extras import import_extra
 
 if TYPE_CHECKING:
     from dualrl_plugins.data.dataset import Dataset
@@ -94,7 +94,7 @@ def _as_steps(episode: dict[str, Any]) -> Fields:
     return steps
 
 
-def write(dataset_id: str, dataset: "Dataset") -> Path:
+def write(dataset_id: str, dataset: Dataset) -> Path:
     """Build the dataset beside its place and move it there, so that a crash leaves no half of one."""
     minari = import_extra("minari", "data")
     if not is_id(dataset_id):

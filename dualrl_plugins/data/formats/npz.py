@@ -9,12 +9,12 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
+from dualrl_plugins.core.files import atomic_write
+from dualrl_plugins.core.spaces import space_from_json, space_to_json
 from dualrl_plugins.data.episodes import Doubt
 from dualrl_plugins.data.fields import Field, Fields, as_flags, count_rows, leaves, take
 from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.formats.layout import array_field, gather, mark_episodes, nest
-from dualrl_plugins.files import atomic_write
-from dualrl_plugins.spaces import space_from_json, space_to_json
 
 FORMAT_VERSION = 1
 HEADER = "dualrl"  # the key of a JSON string with the version and all that is not an array

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from dualrl_agents import ILQ, DualQ, DualV
 from dualrl_agents.environments import SingleEnv
 from dualrl_plugins import Dataset, available
-from dualrl_plugins.checks import DivergenceError
+from dualrl_plugins.core.checks import DivergenceError
 
 AGENTS = [DualV, DualQ, ILQ]
 KINDS = ["table", "tuple table", "tuple", "discrete", "continuous", "image", "dict"]

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from dualrl_agents import ILQ
 from dualrl_plugins import Dataset
-from dualrl_plugins.dual.lookalikes import discounted_sums, lookalikes
-from dualrl_plugins.policies import MlpPolicy
-from dualrl_plugins.replay import Replay
+from dualrl_plugins.data.replay import Replay
+from dualrl_plugins.nn.policies import MlpPolicy
+from dualrl_plugins.objectives.lookalikes import discounted_sums, lookalikes
 
 SMALL = {"policy_kwargs": {"net_arch": [16]}, "batch_size": 64, "learning_rate": 0.01, "seed": 0}
 ACTIONS = Box(-1, 1, (1,))

@@ -11,8 +11,9 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 from dualrl_agents import ILQ, Agent, DualQ, DualV
-from dualrl_plugins import Dataset, DualSolver, archive, get
-from dualrl_plugins.replay import map_leaves
+from dualrl_plugins import Dataset, DualSolver, get
+from dualrl_plugins.core import archive
+from dualrl_plugins.data.replay import map_leaves
 from dualrl_plugins.runs.saved import home_env, load_model
 
 

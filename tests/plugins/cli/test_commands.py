@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from dualrl_plugins import Dataset, demo, load_model
+from dualrl_plugins import Dataset, load_model
+from dualrl_plugins.cli import demo
 from dualrl_plugins.runs.folder import RunFolder
 
 LAKE = "--env FrozenLake-v1 --env-arg is_slippery=false"

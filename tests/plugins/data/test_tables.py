@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualrl_plugins import Dataset
-from dualrl_plugins.data.formats import tables
+from dualrl_plugins.data.formats import frames
 
 pytestmark = pytest.mark.filterwarnings("ignore::dualrl_plugins.data.dataset.DataWarning")
 
@@ -210,7 +210,7 @@ def test_missing_steps_are_not_bridged():
 
 @pytest.mark.parametrize(("cell", "reward"), [("7", 7), ("0.5", 0.5), ('"0,5"', 0.5), ("−2", -2)])
 def test_a_late_cell_may_differ_from_the_first_batch(load, monkeypatch, cell, reward):
-    monkeypatch.setattr(tables, "LONGEST_LINE", 64)
+    monkeypatch.setattr(frames, "LONGEST_LINE", 64)
     dataset = load("obs,action,reward,terminated\n" + "1,0,3,true\n" * 50 + f"1,0,{cell},true\n")
     assert dataset.rewards.tolist() == [3] * 50 + [reward]
 

@@ -9,8 +9,8 @@ from stable_baselines3 import DQN, PPO, SAC
 
 from dualrl_agents import DualV
 from dualrl_plugins import Dataset, estimate_return
-from dualrl_plugins.estimation.features import Regression
-from dualrl_plugins.estimation.matching import Spheres, Walls
+from dualrl_plugins.evaluation.features import Regression
+from dualrl_plugins.evaluation.matching import Spheres, Walls
 
 GAMMA = 0.9
 

@@ -9,7 +9,7 @@ from stable_baselines3 import DQN, PPO
 
 from dualrl_agents import DualV
 from dualrl_plugins import Dataset, TabularMDP, estimate_return, solve
-from dualrl_plugins.estimation.interval import margin
+from dualrl_plugins.evaluation.interval import margin
 
 LAKE = gym.make("FrozenLake-v1")
 MDP = TabularMDP.from_env(LAKE)

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from dualrl_plugins.evaluation.statistics import estimate, interquartile_mean
 from dualrl_plugins.runs.settings import read_settings
 from dualrl_plugins.sweeps.grid import check_runs, expand
-from dualrl_plugins.sweeps.statistics import estimate, interquartile_mean
 
 BASE = {"agent": "cdpo", "env": "dualrl/NChain-v0"}
 

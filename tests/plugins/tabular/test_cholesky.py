@@ -7,8 +7,8 @@ from scipy import sparse
 from scipy.sparse.linalg import splu
 
 from dualrl_plugins import solve
-from dualrl_plugins.tabular import normal, ordering
-from dualrl_plugins.tabular.cholesky import Cholesky
+from dualrl_plugins.tabular.linalg import normal, ordering
+from dualrl_plugins.tabular.linalg.cholesky import Cholesky
 
 
 @given(st.integers(0, 999), st.integers(1, 300), st.sampled_from([0.002, 0.01, 0.3]))

@@ -1,0 +1,1 @@
+"""Checks, files, spaces and the plugin registry."""

@@ -1,1 +1,0 @@
-"""The Dual-V*, Dual-Q* and IL-Q* objectives, on tables and on networks."""

@@ -1,1 +1,0 @@
-"""A policy's return, estimated from logged steps."""

@@ -1,0 +1,1 @@
+"""Returns, from episodes, models and logs."""

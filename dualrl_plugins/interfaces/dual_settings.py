@@ -1,0 +1,24 @@
+"""An agent's objective, with its settings resolved."""
+
+from dataclasses import dataclass
+
+from dualrl_plugins.divergences.base import Divergence
+
+
+@dataclass(frozen=True, kw_only=True)
+class DualSettings:
+    """None stands for a value that the problem chooses from the data."""
+
+    divergence: Divergence
+    gamma: float
+    alpha: float | None
+    entropy: float | None
+    telescope: bool | None
+    follows_flow: bool
+    extraction: str = "auto"
+    budgets: tuple[float, ...] = ()
+
+    @property
+    def needs_starts(self) -> bool:
+        """Whether networks need start states."""
+        return self.telescope is False or bool(self.budgets)

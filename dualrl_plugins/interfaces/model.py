@@ -1,0 +1,129 @@
+"""The interface of a learned model of the env, and what it shares with a planner."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from dualrl_plugins.data.visits import Visits
+
+if TYPE_CHECKING:
+    import torch
+
+    from dualrl_plugins.data.replay import Replay, Transitions
+
+FULL_PACE_ROWS, MIN_PACE = 1000, 0.25
+CANDIDATES_PER_START = 10
+
+
+@dataclass(kw_only=True)
+class Context:
+    """What a model-based agent lends its parts. It keeps the fields with defaults up to date."""
+
+    policy: Any
+    """The policy to improve in place. It has `observation_space` and `action_space`."""
+    replay: Replay
+    """The dataset and the latest collected transitions, as tensors."""
+    gamma: float
+    batch_size: int
+    rng: np.random.Generator
+    generator: torch.Generator
+    """The agent seeds and saves both generators. Draw from no others."""
+    online: bool
+    """Whether more data will come. Without it, exploring gains nothing."""
+    learning_rate: float | None = None
+    """The scheduled rate for networks. None leaves it to each part."""
+    observations: Any = None
+    """Where the envs stand now, as a NumPy batch. None offline."""
+    n_observed: int = 0
+    """How many transitions the model has been given, a dataset's included."""
+    period: int = 0
+    """The timesteps that this replanning has to serve, which set its budget. At 0, networks do not learn."""
+    n_phases: int = 1
+    """How many updates the planner is asked for in this replanning: 2 for CDPO's pair."""
+    unrest: float = 1.0
+    """Falls from 1 near the end of an online `learn`. It scales optimism and the policy's learning rate."""
+    visits: Visits = field(default_factory=Visits)
+
+    @property
+    def pace(self) -> float:
+        """Falls from 1 as data grows and a new row matters less. It scales updates and exploration."""
+        return min(max((FULL_PACE_ROWS / max(self.n_observed, 1)) ** 0.5, MIN_PACE), 1.0)
+
+    def rate(self, default: float) -> float:
+        return default if self.learning_rate is None else self.learning_rate
+
+    def draw_slots(self, count: int) -> torch.Tensor:
+        """Random slots of the replay. Online, newer rows are likelier: the policy goes where they are."""
+        return self.replay.slots_by_age(self._draw_ages(count))
+
+    def draw_start_slots(self, count: int) -> torch.Tensor:
+        """As `draw_slots`, but online a row counts for less the later in its episode it came, as in ν.
+
+        Otherwise a state that cannot be left, such as lying on one's back, fills the data. The policy then
+        becomes best at that, and heads for it.
+        """
+        if not self.online:
+            return self.draw_slots(count)
+        ages, replay = self._draw_ages(CANDIDATES_PER_START * count), self.replay
+        weights = self.visits.weights(ages.cpu().numpy(), len(replay) - replay.n_offline, self.gamma)
+        marks = (np.arange(count) + 0.5) / count * weights.sum()  # the candidates come in random order
+        return replay.slots_by_age(ages[weights.cumsum().searchsorted(marks).clip(max=len(ages) - 1)])
+
+    def _draw_ages(self, count: int) -> torch.Tensor:
+        import torch
+
+        shares = torch.rand(count, generator=self.generator, device=self.generator.device)
+        ages = (shares.square_() if self.online else shares) * len(self.replay)
+        return ages.long().clamp_(max=len(self.replay) - 1)
+
+
+class Part:
+    """A model or a planner. It is saved by name if it keeps each constructor argument as an attribute."""
+
+    tabular: ClassVar[bool] = False
+    """True for a part that works with `TabularPolicy`, False for one that works with networks."""
+    context: Context
+
+    def setup(self) -> None:
+        """Build tables or networks, or raise `ValueError` for spaces that do not suit. `context` is set."""
+
+    def metrics(self) -> dict[str, float]:
+        """What to log now, under keys such as `train/tv`."""
+        return {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to go on: a tree of dicts, lists, scalars, arrays and tensors."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The inverse of `state_dict`, called after `setup`."""
+
+
+class Model(Part, ABC):
+    """A belief about the env's dynamics and rewards.
+
+    It hands out *dynamics*, which the agent passes to a planner unread. A tabular model's are a
+    `TabularMDP`, a list of them, or an `MDPBatch`. Any other model's are a simulator of tensors.
+    """
+
+    stale = False
+    """Set in `observe` to ask for replanning before the planner's period ends. The agent clears it."""
+
+    def observe(self, transitions: Transitions) -> None:
+        """Take in NumPy rows: a whole dataset, or one step of each env. `context.replay` has them too."""
+
+    def observe_starts(self, observations: Any) -> None:
+        """Take in the first observations of episodes."""
+
+    def fit(self) -> None:
+        """Catch up with the data. Called at the start of each replanning."""
+
+    @abstractmethod
+    def reference(self, optimistic: bool) -> Any:
+        """Steady dynamics: the least-squares fit, or one that is a little hopeful where data is scarce."""
+
+    @abstractmethod
+    def sample(self, count: int | None, rng: np.random.Generator) -> Any:
+        """The dynamics of `count` draws from the posterior. None leaves the number to the model."""

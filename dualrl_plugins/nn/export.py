@@ -1,0 +1,35 @@
+"""Policies as files that run without this library."""
+
+import copy
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dualrl_plugins.core.extras import import_extra
+from dualrl_plugins.core.files import atomic_write
+from dualrl_plugins.data.replay import map_leaves
+from dualrl_plugins.nn.policies import Policy, as_batch
+
+
+def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+    """Write a graph from a batch of raw observations to deterministic actions, as `.onnx` or `.pt2`."""
+    suffix = Path(path).suffix
+    if suffix not in (".onnx", ".pt2"):
+        raise ValueError(f"The path must end in .onnx or .pt2 (torch.export), unlike {str(path)!r}.")
+    if suffix == ".onnx":
+        import_extra("onnxscript", "export")
+    policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    space = policy.observation_space
+    one, _ = as_batch(space.sample(), space)
+    example = map_leaves(lambda leaf: torch.as_tensor(np.concatenate([leaf, leaf])), one)
+    shapes = (map_leaves(lambda _: {0: torch.export.Dim.DYNAMIC}, example),)
+    program = torch.export.export(policy, (example,), dynamic_shapes=shapes)
+    with atomic_write(path) as file:
+        if suffix == ".pt2":
+            torch.export.save(program, file)
+        else:
+            inputs = list(example) if isinstance(example, dict) else ["observations"]
+            graph = torch.onnx.export(program, input_names=inputs, output_names=["actions"], verbose=False)
+            file.write(graph.model_proto.SerializeToString())  # type: ignore[union-attr]

@@ -1,0 +1,1 @@
+"""Sparse linear algebra for finite MDPs."""
