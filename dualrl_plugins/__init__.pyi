@@ -1,3 +1,4 @@
+from .core.checks import CoverageWarning as CoverageWarning
 from .core.checks import DivergenceError as DivergenceError
 from .core.hookspecs import hookimpl as hookimpl
 from .core.registry import PluginWarning as PluginWarning

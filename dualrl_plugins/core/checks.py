@@ -8,6 +8,10 @@ class DivergenceError(RuntimeError):
     """Training blew up. The agent holds its last good state."""
 
 
+class CoverageWarning(UserWarning):
+    """The data leaves out states that matter."""
+
+
 def check_number(
     name: str, value: object, low: float = 0.0, high: float = math.inf, *, open_low: bool = False
 ) -> float:
@@ -19,7 +23,12 @@ def check_number(
     return number
 
 
-def check_gamma(gamma: object) -> float:
+def check_gamma(gamma: object, *, allow_one: bool = False) -> float:
+    """A caller that allows 1 must see to it that episodes end."""
+    if allow_one and isinstance(gamma, Real) and not isinstance(gamma, bool) and float(gamma) >= 1:
+        if float(gamma) > 1:
+            raise ValueError(f"gamma must be a number in [0, 1], not {gamma!r}.")
+        return 1.0
     return check_number("gamma", gamma, 0, 1)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,20 +28,40 @@ class Dirichlet(Model):
         novelty: how many times further than the prior's width an untried action's reward may lie above
             the usual. The rewards found so far say little about how large the others are.
         doubt: the evidence, as Σ log(visits), that the prior's belief in a noisy, random env is worth.
+        normal_gamma: the prior's λ, α and β for noisy rewards of scale 1.
+        new_state_weight: of all the states never seen, where each distinct transition so far weighs 1.
+        new_state_patience: the visits to each pair, in a random env, without a new state, over which the
+            belief that there is one falls by a factor of e.
 
-    Offline nothing can be tried out, so the prior holds no hope: an outcome not in the data is to stay
+    Offline nothing can be tried out, so there is no optimism: an outcome not in the data is to stay
     in place, and an action not in the data pays the lowest reward, or 0 if that is lower.
     """
 
     tabular = True
 
     def __init__(
-        self, optimism: float = 0.25, luck: float = 2.0, novelty: float = 1e4, doubt: float = 150.0
+        self,
+        optimism: float = 0.25,
+        luck: float = 2.0,
+        novelty: float = 1e4,
+        doubt: float = 150.0,
+        *,
+        normal_gamma: Sequence[float] = (4.0, 3.0, 3.0),
+        new_state_weight: float = 50.0,
+        new_state_patience: float = 20.0,
     ) -> None:
         self.optimism = check_number("optimism", optimism)
         self.luck = check_number("luck", luck)
         self.novelty = check_number("novelty", novelty, 1)
         self.doubt = check_number("doubt", doubt, open_low=True)
+        if np.shape(normal_gamma) != (3,):
+            raise ValueError(f"normal_gamma must be three numbers, λ, α and β, not {normal_gamma!r}.")
+        self.normal_gamma = tuple(
+            check_number(f"normal_gamma's {name}", value, low, open_low=True)
+            for name, value, low in zip("λαβ", normal_gamma, (0, 1, 0), strict=True)
+        )
+        self.new_state_weight = check_number("new_state_weight", new_state_weight, open_low=True)
+        self.new_state_patience = check_number("new_state_patience", new_state_patience, open_low=True)
 
     def setup(self) -> None:
         self._shape = self.context.policy.table.shape
@@ -74,7 +95,13 @@ class Dirichlet(Model):
         self._recent: Counter[int] = Counter()  # visits since the last fit
         self._doubled = False
         self._sources, self._outcomes = self.counts.outcomes()
-        self.prior = fit_prior(self.counts, self.doubt)
+        self.prior = fit_prior(
+            self.counts,
+            strength=self.doubt,
+            normal_gamma=self.normal_gamma,
+            new_state_weight=self.new_state_weight,
+            new_state_patience=self.new_state_patience,
+        )
         self._fit_rewards()
 
     def _pairs(self, states: Any, actions: Any) -> Any:
@@ -101,22 +128,22 @@ class Dirichlet(Model):
         self.reward_stds = np.sqrt(rates / ((self._shapes - 1) * weights))
         untried = counts.visits == 0
         if self.context.online:
-            hopes = np.where(counts.seen, 1, prior.hope).repeat(self._shape[1])
-            self.reward_stds *= 1 + (self.novelty - 1) * hopes * untried
+            reachable = np.where(counts.seen, 1, prior.unseen_state_weight).repeat(self._shape[1])
+            self.reward_stds *= 1 + (self.novelty - 1) * reachable * untried
         else:
             self.reward_means[untried], self.reward_stds[untried] = min(counts.lowest, 0), 0
 
     def reference(self, optimistic: bool) -> MDPBatch:
         """The posterior's mean outcomes and `reward_means`, which are raised if `optimistic`."""
-        rewards = self.reward_means + (self._bonuses() if optimistic else 0)
+        rewards = self.reward_means + (self._bonuses(standard_errors=self.luck) if optimistic else 0)
         totals = self.counts.visits + self.prior.concentrations
         known, other = self.counts.tallies / totals[self._sources], self.prior.concentrations / totals
         if self.context.online:
             return self._batch(rewards[None], known[None], jumps=other)
         return self._batch(rewards[None], known[None], self._staying(other[None]))
 
-    def _bonuses(self) -> np.ndarray:
-        """Optimism about the prior's doubt, and about the luck in the draws of r + γV(s') so far.
+    def _bonuses(self, standard_errors: float) -> np.ndarray:
+        """Optimism about the posterior's width, and about the noise in the draws of r + γV(s') so far.
 
         V is the latest plan's. Each pair also gets the variance usual for its action, since a single draw
         shows none. Without that, one unlucky try would rule a pair out for good.
@@ -129,7 +156,7 @@ class Dirichlet(Model):
         usual = (np.log(visits) * squares / visits).sum(axis=0) / (np.log(visits).sum(axis=0) + 1)
         errors = (np.sqrt(squares + usual) / visits).ravel()
         # Bonuses widen the next V, so this one needs a ceiling.
-        return self.optimism * self.reward_stds + np.minimum(self.luck * errors, self.prior.scale)
+        return self.optimism * self.reward_stds + np.minimum(standard_errors * errors, self.prior.scale)
 
     def sample(self, count: int | None, rng: np.random.Generator) -> MDPBatch:
         """Sparse draws, whose means and covariances are exactly the posterior's.

@@ -14,24 +14,26 @@ STEP_SIZES = (1.0, 0.5, 0.125)
 DATA_PER_PERIOD = 50  # a period may add a fiftieth to the data
 
 
-def best_within_tv(gradient: np.ndarray, anchor: np.ndarray, weights: np.ndarray, eta: float) -> np.ndarray:
-    """The π that maximises Σ gradient·π, subject to Σ_s weights(s)·TV(π(·|s), anchor(·|s)) ≤ η.
+def best_within_tv(
+    gradient: np.ndarray, reference_policy: np.ndarray, weights: np.ndarray, eta: float
+) -> np.ndarray:
+    """The π that maximises Σ gradient·π, subject to Σ_s weights(s)·TV(π(·|s), q(·|s)) ≤ η.
 
-    Moving probability from an action to its state's best gains their gap and costs the state's weight.
-    That is a fractional knapsack: take the best gains per cost until η is spent.
+    q is `reference_policy`. Moving probability from an action to its state's best gains their gap and
+    costs the state's weight. That is a fractional knapsack: take the best gains per cost until η is spent.
     """
     n_states, n_actions = gradient.shape
     best = gradient.argmax(axis=1)
     highest = gradient[np.arange(n_states), best][:, None]
     gains = (highest - gradient).ravel()
-    items = np.flatnonzero((gradient < highest - TIE * np.abs(highest)) & (anchor > 0))
+    items = np.flatnonzero((gradient < highest - TIE * np.abs(highest)) & (reference_policy > 0))
     prices = weights[items // n_actions]
     order = (prices / gains[items]).argsort()
     items, prices = items[order], prices[order]
-    amounts = anchor.take(items)
+    amounts = reference_policy.take(items)
     overspent = (prices * amounts).cumsum() - eta
     moved = np.maximum(amounts - np.maximum(overspent, 0) / np.maximum(prices, 1e-300), 0)
-    policy = anchor.copy()
+    policy = reference_policy.copy()
     policy.ravel()[items] -= moved
     policy[np.arange(n_states), best] += np.bincount(items // n_actions, moved, n_states)
     return policy

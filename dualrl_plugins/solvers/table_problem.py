@@ -121,12 +121,12 @@ class TableProblem(DualProblem):
 
     def _estimate(self, through_successors: bool = False) -> tuple[Estimates, Tensor]:
         """The estimates on every pair, and their Bellman errors B - X."""
-        values, anchors = self._dual_variables()
+        values, baselines = self._dual_variables()
         reached = (values if through_successors else values.detach()).index_select(0, self._successors)
         successor = torch.zeros_like(self._mass).index_add(0, self._pairs, self._discounts * reached)
         start = None if self._start is None else self._start @ values
         estimates = Estimates(
-            values[:, None].expand_as(anchors).flatten(), anchors.flatten(), successor, start
+            values[:, None].expand_as(baselines).flatten(), baselines.flatten(), successor, start
         )
         return estimates, (self._rewards + successor - estimates.anchor).detach()
 

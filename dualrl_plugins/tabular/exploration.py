@@ -19,6 +19,6 @@ def optimistic_policy(counts: Counts, gamma: float) -> np.ndarray:
     scale = np.abs(rewards).sum() / max(np.count_nonzero(counts.visits), 1) or 1.0
     rewards += scale * (BONUS / np.sqrt(visits) + 1 / visits)
     best_return = (max(rewards.max(), 0) + scale) / (1 - gamma)
-    doubt = 1 / (1 + counts.visits) ** 2  # the chance of an outcome not seen yet, so one bad draw bars no way
-    trusted = sparse.csr_array(sparse.diags_array(1 - doubt.ravel()) @ transitions)
-    return optimise(trusted, rewards + doubt * (best_return - rewards), gamma, ends=True)[1]
+    unseen_probability = 1 / (1 + counts.visits) ** 2  # of a new outcome, so that one bad draw bars no way
+    trusted = sparse.csr_array(sparse.diags_array(1 - unseen_probability.ravel()) @ transitions)
+    return optimise(trusted, rewards + unseen_probability * (best_return - rewards), gamma, ends=True)[1]

@@ -5,12 +5,13 @@ Unsigned indices spare them a check for negative ones.
 """
 
 import numpy as np
-from numba import njit
+
+from dualrl_plugins.tabular.linalg.compiling import compiler
 
 TOLERANCE = 1e-9  # of a residual, relative to the solution's typical entry
 KRYLOV_STEPS = 100  # between restarts
 
-compiled = njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+compiled = compiler("contract", "reassoc")
 
 
 @compiled

@@ -123,3 +123,14 @@ def test_samples_of_a_large_problem_stay_sparse():
 def test_bad_settings_are_named(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Dirichlet(**setting)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"normal_gamma": (1, 2, 9)}, {"new_state_weight": 1}, {"new_state_patience": 1}]
+)
+def test_each_setting_of_the_prior_changes_the_reference_and_is_checked(setting):
+    batches = random_rows(0), random_rows(1)
+    usual, changed = (fitted(*batches, **one).reference(optimistic=True) for one in ({}, setting))
+    assert not np.allclose(usual.rewards, changed.rewards) or not np.allclose(usual.landing, changed.landing)
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Dirichlet(**dict.fromkeys(setting, 0))

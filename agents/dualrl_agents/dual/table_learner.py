@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dualrl_plugins.core.checks import CoverageWarning
 from dualrl_plugins.data.replay import Transitions, map_leaves
 from dualrl_plugins.nn.policies import draw_rows
 from dualrl_plugins.solvers.table_problem import TableProblem
@@ -18,10 +19,6 @@ REFIT_GROWTH = 1.1  # online, the model is rebuilt each time that the data has g
 REPLAN_STEPS = 50  # env steps between plans for exploring
 RANDOM_ACTIONS = 0.02
 FINAL_UPDATES = 5000  # the most that a gradient solver gets, to catch up at the end of an online run
-
-
-class CoverageWarning(UserWarning):
-    """The data leaves out states that matter."""
 
 
 class TableLearner:

@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
+from dualrl_plugins.tabular.linalg.compiling import compiler
 from dualrl_plugins.tabular.linalg.ordering import hubs_last, minimum_degree, nested_dissection
 from dualrl_plugins.tabular.linalg.passes import Compressed, compressed
 
-kernel = njit(cache=True, fastmath={"contract", "reassoc"}, error_model="numpy")
+kernel = compiler("contract", "reassoc")
 
 PANEL_WIDTH = 64
 BLAS_WORK = 512  # multiplications from which a matrix product repays the call

@@ -1,13 +1,14 @@
 """Compiled passes over the states. Given one array as `values` and `out`, a pass is Gauss-Seidel."""
 
 import numpy as np
-from numba import njit
 from scipy import sparse
+
+from dualrl_plugins.tabular.linalg.compiling import compiler
 
 Compressed = tuple[np.ndarray, np.ndarray, np.ndarray]  # a sparse matrix's indptr, indices and data
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # each row's start and end, indices and data
 # Free to reorder sums, the compiler would gather entries into vectors, which is slower than reading them.
-kernel = njit(cache=True, fastmath={"contract"}, error_model="numpy")
+kernel = compiler("contract")
 
 
 def compressed(matrix: sparse.sparray) -> Compressed:

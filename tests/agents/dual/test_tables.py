@@ -4,8 +4,7 @@ import pytest
 from scipy.optimize import brentq
 
 from dualrl_agents import ILQ, DualQ, DualV
-from dualrl_agents.dual.table_learner import CoverageWarning
-from dualrl_plugins import Dataset, Divergence, TabularMDP, solve
+from dualrl_plugins import CoverageWarning, Dataset, Divergence, TabularMDP, solve
 
 GAMMA, ALPHA, S, A = 0.8, 0.5, 4, 3
 CAR = "dualrl_envs:dualrl/DiscreteMountainCar-v0"
@@ -84,7 +83,7 @@ def test_the_semi_gradient_reaches_regularised_value_iteration(small, divergence
         ("FrozenLake-v1", DualQ, "semi_gradient"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::dualrl_agents.dual.table_learner.CoverageWarning")
+@pytest.mark.filterwarnings("ignore::dualrl_plugins.CoverageWarning")
 def test_defaults_come_close_to_the_optimum(env_id, cls, solver):
     env = gym.make(env_id)
     mdp = TabularMDP.from_env(env)
@@ -93,7 +92,7 @@ def test_defaults_come_close_to_the_optimum(env_id, cls, solver):
     assert greedy_return(agent, mdp) == pytest.approx(best, rel=0.03 if solver == "exact" else 0.05)
 
 
-@pytest.mark.filterwarnings("ignore::dualrl_agents.dual.table_learner.CoverageWarning")
+@pytest.mark.filterwarnings("ignore::dualrl_plugins.CoverageWarning")
 @pytest.mark.parametrize("cls", [DualV, DualQ, ILQ])
 def test_the_policy_drives_the_continuous_mountain_car(cls):
     env, real = gym.make(CAR), gym.make("MountainCar-v0")
