@@ -1,7 +1,9 @@
 """What all agents share: how they are built, used and saved."""
 
+import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import gymnasium as gym
@@ -15,6 +17,8 @@ from dualrl_agents.loop import LearningLoop
 from dualrl_agents.options import Options
 from dualrl_plugins.core.archive import Location
 from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.core.environments import ask
+from dualrl_plugins.core.spaces import SPACES, channel_axis, check_spaces, space_to_json
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Replay
 from dualrl_plugins.evaluation.estimate import check_dataset, estimate_return
@@ -32,6 +36,16 @@ def as_dataset(name: str, source: DatasetSource, env: GymEnv | None) -> Dataset:
     if not isinstance(source, Dataset):
         raise ValueError(f"{name} must be a Dataset, a path or a Minari id, not {source!r}.")
     return source
+
+
+def _arranged(observation: Any, space: gym.Space) -> Any:
+    """`observation` with its images' channels where `space` has them."""
+    if isinstance(space, gym.spaces.Dict) and isinstance(observation, dict):
+        return observation | {
+            key: _arranged(observation[key], space[key]) for key in space if key in observation
+        }
+    axis = channel_axis(space, getattr(observation, "shape", ()))
+    return observation if axis is None else np.moveaxis(observation, axis, -4 - axis)
 
 
 class Agent(LearningLoop):
@@ -61,11 +75,14 @@ class Agent(LearningLoop):
         device: torch.device | str = "auto",
         verbose: int = 0,
         tensorboard_log: str | None = None,
+        _inferred_spaces: frozenset[str] = frozenset(),
         **options: Any,
     ) -> None:
         if policy not in POLICIES:
             raise ValueError(f"Unknown policy {policy!r}. Known: {', '.join(POLICIES)}.")
         self.options = self.options_class.parse(options)
+        if policy == "TabularPolicy":
+            self.options.refuse("policy_kwargs", because="with TabularPolicy, which has no network")
         super().__init__(
             policy,
             None,
@@ -80,18 +97,20 @@ class Agent(LearningLoop):
         self.env_id: str | None = None
         self.env_kwargs: dict[str, Any] = {}
         self.unstored_env_kwargs: list[str] = []
+        self._env_unchecked = False
         vec_env = None if env is None else environments.as_vec_env(env)
         if dataset is not None:
             dataset = as_dataset("dataset", dataset, vec_env).for_env(
                 vec_env, observation_space, action_space
             )
         self.dataset = dataset
-        source: Any = vec_env if dataset is None else dataset
-        if source is not None:
-            observation_space, action_space = source.observation_space, source.action_space
-        if observation_space is None or action_space is None:
-            raise ValueError("Pass an env to learn online, or a dataset to learn offline.")
-        self.observation_space, self.action_space = observation_space, action_space
+        # A given space comes first: its keys may be in another order than the env's, which is equal to it.
+        source = vec_env if dataset is None else dataset
+        for name, given in zip(SPACES, (observation_space, action_space), strict=True):
+            if given is None and source is None:
+                raise ValueError("Pass an env to learn online, or a dataset to learn offline.")
+            setattr(self, name, getattr(source, name) if given is None else given)
+        self.inferred_spaces = _inferred_spaces
         self.has_env = False
         self.env = environments.as_vec_env(environments.SpacesOnly(self.observation_space, self.action_space))
         self.n_envs = 1
@@ -103,11 +122,16 @@ class Agent(LearningLoop):
         self._logger = Logger(None, [])
         self._build(policy)
 
-    def _build(self, policy: str) -> None:
-        # Layers draw their first weights from torch's global generator, which is the user's.
+    @contextmanager
+    def _seeding_layers(self) -> Iterator[None]:
+        """Layers draw their first weights from torch's global generator, which is the user's."""
         with torch.random.fork_rng(devices=[]):
-            self.set_random_seed(self.seed)
             torch.default_generator.manual_seed(int(self.rng.integers(2**62)))
+            yield
+
+    def _build(self, policy: str) -> None:
+        self.set_random_seed(self.seed)
+        with self._seeding_layers():
             arguments = {} if policy == "TabularPolicy" else self._policy_defaults() | self.policy_kwargs
             self.policy = POLICIES[policy](self.observation_space, self.action_space, **arguments)
             self.policy.rng = np.random.default_rng(self.rng.integers(2**62))
@@ -145,6 +169,9 @@ class Agent(LearningLoop):
     def _restore(self, state: dict[str, Any]) -> None:
         """The inverse of `_state`."""
 
+    def _settings_changed(self) -> None:
+        """Called after `_restore` if `load` replaced a setting, so that results may be out of date."""
+
     # The env
 
     def random_actions(self) -> np.ndarray:
@@ -163,13 +190,14 @@ class Agent(LearningLoop):
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         env = environments.as_vec_env(env)
-        for name in ("observation_space", "action_space"):
-            if getattr(env, name) != getattr(self, name):
-                raise ValueError(
-                    f"The env's {name} is {getattr(env, name)}; the agent's is {getattr(self, name)}."
-                )
-        self.env, self.n_envs, self.has_env = env, env.num_envs, True
-        self.env_id, self.env_kwargs, self.unstored_env_kwargs = environments.recipe(env)
+        check_spaces(self, env)
+        self.env = environments.in_layout(env, self.observation_space)
+        self.n_envs, self.has_env, self._env_unchecked = env.num_envs, True, False
+        self.env_id, self.env_kwargs, self.unstored_env_kwargs = ask(env, environments.recipe) or (
+            None,
+            {},
+            [],
+        )
         if force_reset:
             self._last_obs = None
 
@@ -187,18 +215,26 @@ class Agent(LearningLoop):
     def predict(
         self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
     ) -> tuple[Any, Any]:
+        batch, single = self._batch(observation)
         self._publish()
-        return self.policy.predict(observation, state, episode_start, deterministic)
+        actions = self._act(batch, None if deterministic else self.policy.rng)
+        return actions[0] if single else actions, state
+
+    def _batch(self, observation: Any) -> tuple[Any, bool]:
+        return as_batch(_arranged(observation, self.observation_space), self.observation_space)
+
+    def _act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
+        return self.policy.act(observations, rng)
 
     def action_probabilities(self, observation: Any) -> np.ndarray:
         """π(·|s) over discrete actions, for one observation or a batch."""
-        batch, single = as_batch(observation, self.observation_space)
+        batch, single = self._batch(observation)
         self._publish()
         return self.policy.probabilities(batch)[0 if single else slice(None)]
 
     def values(self, observation: Any) -> np.ndarray:
         """The learned V(s) in the env's reward units, for one observation or a batch."""
-        batch, single = as_batch(observation, self.observation_space)
+        batch, single = self._batch(observation)
         self._publish()
         return self._values(batch)[0 if single else slice(None)]
 
@@ -224,6 +260,35 @@ class Agent(LearningLoop):
         stored = checkpoints.stored_settings(self)
         head = {"agent": type(self).__name__, "policy": type(self.policy).__name__, "env": self.env_id}
         return head | {name: settings.describe(value) for name, value in stored.items()}
+
+    def get_parameters(self) -> dict[str, Any]:
+        """A copy of all that has been learned: the policy's weights, and values, models and optimisers."""
+        return copy.deepcopy({"learner": self._state(), "policy": self.policy.state_dict()})
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        """Take over what `get_parameters` gave, or what a model file holds. The settings stay as they are."""
+        parameters = load_path_or_dict
+        if not isinstance(parameters, dict):
+            own = {name: getattr(self.options, name) for name in self.options.__dataclass_fields__}
+            source = self.load(parameters, device=self.device, **own)
+            for name in SPACES:
+                if repr(space_to_json(getattr(source, name))) != repr(space_to_json(getattr(self, name))):
+                    raise ValueError(
+                        f"The file's {name} is {getattr(source, name)}, not {getattr(self, name)}."
+                    )
+            parameters = source.get_parameters()
+        names = {"learner", "policy"}
+        if parameters.keys() - names or (exact_match and parameters.keys() != names):
+            raise ValueError(
+                f"The parameters are {sorted(names)}, not {list(parameters)}. Try exact_match=False."
+            )
+        if "policy" in parameters:
+            self._publish()  # or it would later write over the new policy
+            self.policy.load_state_dict(parameters["policy"], strict=exact_match)
+        if "learner" in parameters:
+            drawn = self.rng.bit_generator.state
+            self._restore(copy.deepcopy(parameters["learner"]))
+            self.rng.bit_generator.state = drawn
 
     def save(
         self, path: Location, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None

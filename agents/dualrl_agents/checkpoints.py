@@ -4,29 +4,25 @@ import dataclasses
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from dualrl_agents import settings
+from dualrl_agents import environments, settings
+from dualrl_agents.options import IdleSetting
 from dualrl_plugins.core import archive, registry
-from dualrl_plugins.core.spaces import space_from_json, space_to_json
+from dualrl_plugins.core.spaces import SPACES, space_from_json, space_to_json
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Transitions
 
 if TYPE_CHECKING:
     from dualrl_agents.base import Agent
 
-A = TypeVar("A", bound="Agent")
-
-SPACES = ("observation_space", "action_space")
 ENV = ("env_id", "env_kwargs", "unstored_env_kwargs")
 MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError)
 COUNTERS = ("num_timesteps", "_total_timesteps", "_episode_num", "_n_updates")
 
 
 def stored_settings(agent: Agent) -> dict[str, Any]:
-    options = {field.name: getattr(agent.options, field.name) for field in dataclasses.fields(agent.options)}
-    chosen = options | {"seed": agent.seed, "online": agent._online}
-    return {name: settings.encode(name, value) for name, value in chosen.items()}
+    return settings.encode_options(agent.options) | {"seed": agent.seed, "online": agent._online}
 
 
 def save(agent: Agent, location: archive.Location, *, with_data: bool) -> None:
@@ -35,7 +31,8 @@ def save(agent: Agent, location: archive.Location, *, with_data: bool) -> None:
         "class": type(agent).__name__,
         "agent": settings.encode_name("agent", registered[0].name) if registered else None,
         "policy_class": type(agent.policy).__name__,
-        **{name: getattr(agent, name) for name in ENV},
+        **_shareable_env(agent),
+        "inferred_spaces": sorted(agent.inferred_spaces),
         "spaces": {name: space_to_json(getattr(agent, name)) for name in SPACES},
         "settings": stored_settings(agent),
         "counters": {name: getattr(agent, name) for name in COUNTERS},
@@ -64,30 +61,45 @@ def load[A: "Agent"](
     with _blaming(location, MALFORMED):
         cls = _agent_class(cls, saved, location)
         stored, policy = saved["settings"], saved["policy_class"]
+        known = {"seed", "online", *(field.name for field in dataclasses.fields(cls.options_class))}
         # RL Zoo passes placeholders for settings that only other algorithms have, and a zero learning rate.
-        replaced = {name: value for name, value in custom_objects.items() if name in stored and value}
+        replaced = {name: value for name, value in custom_objects.items() if name in known}
+        if replaced.get("learning_rate") == 0:
+            del replaced["learning_rate"]
         overrides = replaced | {name: value for name, value in overrides.items() if name != "force_reset"}
         if dataset is not None:
             overrides["dataset"] = dataset
         spaces: dict[str, Any] = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
-        known = {"seed", "online", *(field.name for field in dataclasses.fields(cls.options_class))}
+        # A file from before this was recorded can have inferred its bounds only if it had no env.
+        inferred = frozenset(saved.get("inferred_spaces", () if saved["env_id"] else SPACES))
         if unknown := stored.keys() - known:
             raise ValueError(f"{location} has settings that {cls.__name__} lacks: {sorted(unknown)}.")
         kept = {name: settings.decode(name, value) for name, value in stored.items() if name not in overrides}
         for name, fields in saved["data"].get("datasets", {}).items():
             if name not in overrides:
                 kept[name] = Dataset(**fields, **spaces)
-    agent = cls(policy, env, **spaces, **kept, **overrides)
-    for name, space in spaces.items():
-        if getattr(agent, name) != space:
-            raise ValueError(f"The saved model's {name} is {space}, but the env's is {getattr(agent, name)}.")
+    agent = _build(cls, policy, env, kept | spaces | {"_inferred_spaces": inferred}, overrides)
     with _blaming(location, (*MALFORMED, ValueError)):
         _restore(agent, saved)
+    now = stored_settings(agent)
+    if any(now.get(name) != stored.get(name) for name in overrides.keys() - {"seed", "online"}):
+        agent._settings_changed()
     if overrides.get("seed") not in (None, stored.get("seed")):
         agent.set_random_seed(overrides["seed"])
     elif agent.seed is not None and agent.num_timesteps:
         agent.env.seed(agent.seed + agent.num_timesteps)  # or the first episodes would be played again
     return agent
+
+
+def _build[A: "Agent"](cls: type[A], policy: str, env: Any, kept: dict[str, Any], given: dict[str, Any]) -> A:
+    """A setting with no effect is refused if the caller gave it, and dropped if it is the file's."""
+    while True:
+        try:
+            return cls(policy, env, **kept, **given)
+        except IdleSetting as error:
+            if error.name not in kept:
+                raise
+            del kept[error.name]
 
 
 @contextmanager
@@ -110,6 +122,14 @@ def _agent_class[A: "Agent"](cls: type[A], saved: dict[str, Any], location: arch
     return found
 
 
+def _shareable_env(agent: Agent) -> dict[str, Any]:
+    """An older file may have brought text along, which must not pass on into the new one."""
+    shared, withheld = agent.env_kwargs, list[str]()
+    if agent._env_unchecked:
+        shared, withheld = environments.shareable(agent.env_id, shared)
+    return dict(zip(ENV, (agent.env_id, shared, agent.unstored_env_kwargs + withheld), strict=True))
+
+
 def _data(agent: Agent) -> dict[str, Any]:
     collected = agent.replay.collected()
     datasets = {name: _fields(data) for name, data in agent._datasets().items() if data is not None}
@@ -127,6 +147,7 @@ def _restore(agent: Agent, saved: dict[str, Any]) -> None:
     if agent.env_id is None:
         for name in ENV:
             setattr(agent, name, saved[name])
+        agent._env_unchecked = "inferred_spaces" not in saved
     for name in COUNTERS:
         setattr(agent, name, saved["counters"][name])
     agent.ep_info_buffer = deque(saved["episodes"], maxlen=agent._stats_window_size)

@@ -8,10 +8,13 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.env_util import is_wrapped
 from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, unwrap_vec_normalize
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecTransposeImage, unwrap_vec_normalize
 from stable_baselines3.common.vec_env.util import dict_to_obs
 
 from dualrl_plugins.core.environments import as_env, reported_costs
+from dualrl_plugins.core.sharing import split_arguments
+from dualrl_plugins.core.spaces import channel_axis
+from dualrl_plugins.data.conform import time_limit
 from dualrl_plugins.data.replay import Transitions, map_leaves
 
 
@@ -61,21 +64,36 @@ def as_vec_env(env: gym.Env | VecEnv | str) -> VecEnv:
     return env
 
 
-def recipe(env: VecEnv) -> tuple[str | None, dict[str, Any], list[str]]:
-    """The id and arguments that `gym.make` needs for `env`, and the names of those that JSON cannot hold."""
-    spec = env.get_attr("spec", 0)[0]
+def in_layout(env: VecEnv, space: gym.Space) -> VecEnv:
+    """`env` with its images' channels first, if `space`, which agrees with its own, has them there."""
+    ours, theirs = (
+        [each[key] for key in sorted(each)] if isinstance(each, gym.spaces.Dict) else [each]
+        for each in (space, env.observation_space)
+    )
+    axes = {channel_axis(one, other.shape or ()) for one, other in zip(ours, theirs, strict=True)}
+    if -3 in axes:
+        raise ValueError(f"The agent's images are channel-last, as in {space}. Remove VecTransposeImage.")
+    return VecTransposeImage(env) if -1 in axes else env
+
+
+def recipe(env: gym.Env) -> tuple[str | None, dict[str, Any], list[str]]:
+    """The id and the shareable arguments that `gym.make` needs for `env`, and the names of the others."""
+    spec = env.unwrapped.spec
     if spec is None:
         return None, {}, []
-    given = {name: value for name, value in spec.kwargs.items() if name != "render_mode"}
-    if spec.max_episode_steps != gym.registry.get(spec.id, spec).max_episode_steps:
-        given["max_episode_steps"] = spec.max_episode_steps or -1
-    arguments, unstored = {}, []
-    for name, value in given.items():
-        try:
-            arguments[name] = json.loads(json.dumps(value, default=lambda array: array.tolist()))
-        except AttributeError, TypeError, ValueError:
-            unstored.append(name)
-    return spec.id, arguments, unstored
+    shared, withheld = shareable(spec.id, spec.kwargs, type(env.unwrapped))
+    if (limit := time_limit(env)) != gym.registry.get(spec.id, spec).max_episode_steps:
+        shared["max_episode_steps"] = limit or -1
+    return spec.id, json.loads(json.dumps(shared, default=lambda array: array.tolist())), withheld
+
+
+def shareable(env_id: Any, arguments: dict[str, Any], owner: Any = None) -> tuple[dict[str, Any], list[str]]:
+    """The arguments that a file may hold, and the names of those that neither it nor the id supplies."""
+    given = {name: value for name, value in arguments.items() if name != "render_mode"}
+    shared, withheld = split_arguments(given, owner)
+    registered = gym.registry[env_id].kwargs if env_id in gym.registry else {}
+    supplied = {name for name in registered.keys() & withheld if repr(registered[name]) == repr(given[name])}
+    return shared, [name for name in withheld if name not in supplied]
 
 
 def stacked(observations: Any) -> Any:

@@ -7,7 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback, CallbackList, ProgressBarCallback
+from stable_baselines3.common.callbacks import (
+    BaseCallback,
+    CallbackList,
+    ProgressBarCallback,
+    StopTrainingOnMaxEpisodes,
+)
 from stable_baselines3.common.logger import HumanOutputFormat, Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
@@ -88,7 +93,9 @@ class LearningLoop(BaseAlgorithm):
         )
         interval = sys.maxsize if log_interval is None else check_count("log_interval", log_interval)
         logged_at, finished = self.num_timesteps, False
-        callback.on_training_start(locals(), globals())
+        # Offline these stand as they are, for callbacks that look for the ends of episodes.
+        no_step = {"dones": np.zeros(self.n_envs, bool), "infos": [{} for _ in range(self.n_envs)]}
+        callback.on_training_start(locals() | no_step, globals())
         try:
             callback.on_rollout_start()
             while self.num_timesteps < total_timesteps:
@@ -153,6 +160,10 @@ class LearningLoop(BaseAlgorithm):
                 else Logger(None, [HumanOutputFormat(sys.stdout)] if self.verbose else [])
             )
         callback = self._init_callback(callback)
+        if not self.online and _counts_episodes(callback):
+            raise ValueError(
+                "Learning offline plays no episodes, so StopTrainingOnMaxEpisodes cannot stop it."
+            )
         if progress_bar:
             callback = CallbackList([callback, _ProgressBar()])
             callback.init_callback(self)
@@ -194,6 +205,11 @@ class LearningLoop(BaseAlgorithm):
         for key, value in metrics.items():
             self.logger.record(key, value)
         self.logger.dump(self.num_timesteps)
+
+
+def _counts_episodes(callback: Any) -> bool:
+    inner = getattr(callback, "callbacks", None) or [getattr(callback, "callback", None)]
+    return isinstance(callback, StopTrainingOnMaxEpisodes) or any(map(_counts_episodes, filter(None, inner)))
 
 
 class _ProgressBar(ProgressBarCallback):

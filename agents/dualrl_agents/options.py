@@ -10,6 +10,12 @@ from dualrl_plugins.core.checks import check_count, check_gamma
 from dualrl_plugins.core.schedules import Schedule
 
 
+class IdleSetting(ValueError):
+    """A setting would have no effect. `load` drops such a one if it came from the file."""
+
+    name: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     gamma: float = 0.99
@@ -39,6 +45,20 @@ class Options:
         if getattr(self, name) not in choices:
             listed = ", ".join(map(repr, choices))
             raise ValueError(f"{name} must be one of {listed}, not {getattr(self, name)!r}.")
+        vars(self).setdefault("_choices", set()).add(name)
+
+    def is_choice(self, name: str) -> bool:
+        """Whether `check_choice` has passed the setting, so that it is no free-form text."""
+        return name in vars(self).get("_choices", ())
+
+    def refuse(self, *names: str, because: str) -> None:
+        """Raise an error if any of these settings, which would have no effect, differs from its default."""
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.name in names and value != field.default and value != {}:
+                error = IdleSetting(f"{field.name} has no effect {because}. Leave it out.")
+                error.name = field.name
+                raise error
 
     @classmethod
     def parse(cls, settings: dict[str, Any]) -> Self:

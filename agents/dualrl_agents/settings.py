@@ -1,16 +1,20 @@
-"""An agent's settings as JSON. Parts are stored by registered name, and nothing as code."""
+"""An agent's settings as JSON. Parts are stored by registered name. Code and free-form text are left out."""
 
+import dataclasses
 import inspect
+from annotationlib import Format
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common import torch_layers
 from torch import nn
 
+from dualrl_agents.options import Options
 from dualrl_plugins.core import registry
 from dualrl_plugins.core.schedules import Schedule
+from dualrl_plugins.core.sharing import is_shareable, split_arguments
 
-PART_KINDS = ("divergence", "model", "solver")  # these settings are named after their kind
 SCHEDULES = ("learning_rate", "eta")
 # Loading looks classes up here, and never imports a module that a file names.
 CLASSES = {
@@ -23,24 +27,50 @@ CLASSES = {
 
 
 class NotStored(ValueError):
-    """A setting was code, which a model file cannot hold."""
+    """A setting held code or text, which a model file leaves out."""
 
 
-def encode(name: str, value: Any) -> Any:
-    if name in PART_KINDS and value not in (None, "auto"):
-        return encode_name(name, value) if isinstance(value, str) else _encode_instance(name, value)
-    if name in SCHEDULES and callable(value):
-        return Schedule(name, value).values
+def encode_options(options: Options) -> dict[str, Any]:
+    given = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+    stored = _encode_arguments(given, type(options))
+    for name, value in given.items():
+        if name in SCHEDULES and callable(value):
+            stored[name] = Schedule(name, value).values
+        elif isinstance(value, str) and (value == "auto" or options.is_choice(name)):
+            stored[name] = value
+        elif name in registry.KINDS and not is_shareable(value):  # such settings are named after their kind
+            stored[name] = _encode_part(name, value)
+    return {name: stored[name] for name in given if name in stored}
+
+
+def _encode_arguments(
+    arguments: Mapping[str, Any], owner: Callable[..., Any] | None = None
+) -> dict[str, Any]:
+    """Keyword arguments of `owner`. Text that it takes by default is not needed to build it again."""
+    shared, stored = split_arguments(arguments, owner)[0], dict[str, Any]()
+    for name, value in arguments.items():
+        if isinstance(value, str) and name in shared:
+            stored[name] = value
+        elif isinstance(value, Mapping) and name.endswith("_kwargs"):
+            stored[name] = _encode_arguments(value)
+        elif not (isinstance(value, str) and owner and value == _parameters(owner)[name].default):
+            stored[name] = _encode(value, name)
+    return stored
+
+
+def _encode(value: Any, name: str) -> Any:
     if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, dict):
-        return {key: encode("", item) for key, item in value.items()}
+        value = value.tolist()
     if isinstance(value, list | tuple):
-        return [encode("", item) for item in value]
+        return [_encode(item, name) for item in value]
+    if isinstance(value, Mapping) and is_shareable(value):
+        return {key: _encode(item, name) for key, item in value.items()}
     if isinstance(value, type) and value in CLASSES.values():
         return {"class": value.__name__}
-    if value is None or isinstance(value, str | int | float):
+    if value is None or isinstance(value, int | float):
         return value
+    if isinstance(value, str | Mapping):
+        return {"withheld": name}
     return {"code": getattr(value, "__qualname__", type(value).__qualname__)}
 
 
@@ -48,10 +78,7 @@ def decode(name: str, stored: Any) -> Any:
     try:
         return _decode(stored)
     except NotStored as error:
-        raise ValueError(
-            f"The model's {name} used {error}, and a model file holds no code. "
-            f"Pass it again: load(path, {name}=...)."
-        ) from None
+        raise ValueError(f"The model's {name} used {error}. Pass it again: load(path, {name}=...).") from None
 
 
 def describe(stored: Any) -> Any:
@@ -61,6 +88,10 @@ def describe(stored: Any) -> Any:
             return {"name": name, **arguments} if arguments else name
         case {"class": name} | {"code": name}:
             return name
+        case {"withheld": _}:
+            return "(withheld)"
+        case list():
+            return [describe(item) for item in stored]
         case dict():
             return {key: describe(item) for key, item in stored.items()}
     return stored
@@ -72,13 +103,20 @@ def encode_name(kind: str, name: str, arguments: dict[str, Any] | None = None) -
     return {"kind": kind, "name": name, "arguments": arguments, "from": distribution}
 
 
-def _encode_instance(kind: str, part: Any) -> dict[str, Any]:
+def _encode_part(kind: str, part: Any) -> dict[str, Any]:
     """A part whose class is registered, and keeps each argument as an attribute, can be built again."""
+    if isinstance(part, str):
+        return encode_name(kind, part) if part in registry.available(kind) else _encode(part, kind)
     names = [other.name for other in registry.host().parts(kind) if other.factory is type(part)]
-    parameters = inspect.signature(type(part)).parameters
-    if not names or not all(hasattr(part, name) for name in parameters):
+    if not names or not all(hasattr(part, name) for name in _parameters(type(part))):
         return {"code": f"an instance of {type(part).__qualname__}"}
-    return encode_name(kind, names[0], {name: encode("", getattr(part, name)) for name in parameters})
+    arguments = {name: getattr(part, name) for name in _parameters(type(part))}
+    return encode_name(kind, names[0], _encode_arguments(arguments, type(part)))
+
+
+def _parameters(owner: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    # An annotation may name what only a type checker imports.
+    return inspect.signature(owner, annotation_format=Format.FORWARDREF).parameters
 
 
 def _decode(stored: Any) -> Any:
@@ -93,7 +131,9 @@ def _decode(stored: Any) -> Any:
         case {"class": name}:
             return CLASSES[name]
         case {"code": name}:
-            raise NotStored(name)
+            raise NotStored(f"{name}, and a model file holds no code")
+        case {"withheld": name}:
+            raise NotStored(f"text for {name!r}, which a model file leaves out, as it may be a secret")
         case dict():
             return {key: _decode(item) for key, item in stored.items()}
         case list():

@@ -46,8 +46,8 @@ def read(location: Location) -> dict[str, Any]:
     if not isinstance(location, str | os.PathLike):
         return _read(location, "The file")
     path = _with_suffix(location)
-    if Path(location).is_file() and not path.is_file():
-        path = Path(location)
+    if (bare := Path(location).expanduser()).is_file() and not path.is_file():
+        path = bare
     if not path.is_file():
         raise FileNotFoundError(f"There is no model at {path}.")
     with path.open("rb") as file:
@@ -83,7 +83,7 @@ def _member(archive: zipfile.ZipFile, name: str) -> bytes:
 
 
 def _with_suffix(path: str | os.PathLike[str]) -> Path:
-    path = Path(path)
+    path = Path(path).expanduser()
     return path if path.suffix == ".zip" else path.with_name(f"{path.name}.zip")
 
 

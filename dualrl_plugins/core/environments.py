@@ -1,6 +1,7 @@
 """Envs from their ids, and what they report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium as gym
@@ -27,7 +28,31 @@ def as_env(env: Any) -> Any:
 def reported_costs(infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
     """Each env's cost for one step, or None if none reported any. One that reported none paid nothing."""
     known = next((info["cost"] for info in infos if "cost" in info), None)
-    return None if known is None else np.array([info.get("cost", np.zeros_like(known)) for info in infos])
+    if known is None:
+        return None
+    return np.array([info.get("cost", np.zeros_like(known)) for info in infos], float)  # 0 may precede 0.5
+
+
+def ask[T](env: Any, question: Callable[[gym.Env], T]) -> T | None:
+    """`question(first env)` for a Stable-Baselines3 VecEnv, run in the process where that env lives.
+
+    `get_attr` would pickle the env or its spec, and a worker dies if that holds a lambda or a socket.
+    None for an env in another process that has no wrapper at all.
+    """
+    if local := getattr(env.unwrapped, "envs", None):
+        return question(local[0])
+    return env.get_attr("dualrl_answer", 0)[0] if env.env_is_wrapped(_Question(question), 0)[0] else None
+
+
+@dataclass
+class _Question:
+    """Poses as a wrapper class: `env_is_wrapped` is the one call that hands a worker's env to our code."""
+
+    function: Callable[[gym.Env], Any]
+
+    def __instancecheck__(self, env: Any) -> bool:
+        env.dualrl_answer = self.function(env)
+        return True
 
 
 def describe_env(env: gym.Env) -> str:

@@ -10,7 +10,8 @@ from tqdm import trange
 
 from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.core.environments import TRANSFORMS, make_env
-from dualrl_plugins.data.conform import as_box, time_limit
+from dualrl_plugins.core.spaces import agree, check_spaces
+from dualrl_plugins.data.conform import time_limit
 from dualrl_plugins.data.fields import in_chunks
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
@@ -59,11 +60,15 @@ def evaluate(
 ) -> Evaluation:
     """Run any Stable-Baselines3 model for `n_episodes`, each cut short after `max_steps`.
 
-    By default that is the env's time limit, or 10,000 steps where it has none.
+    By default that is the env's time limit, or 10,000 steps where it has none. A model's own
+    `VecNormalize` scales what it sees, and learns nothing from it. Returns are in the env's units.
     """
     if isinstance(env, str):
         env = make_env(env)
+    if not isinstance(env, gym.Env):
+        raise ValueError(f"evaluate takes one Gymnasium env or its id, not {env!r}.")
     check_fit(model, env)
+    normaliser = _normaliser(model)
     n_episodes, seed = check_count("episodes", n_episodes), check_count("seed", seed, least=0)
     limit = check_count("max_steps", (time_limit(env) or LONGEST_EPISODE) if max_steps is None else max_steps)
     discrete = isinstance(env.action_space, spaces.Discrete)
@@ -72,7 +77,8 @@ def evaluate(
         observation, _ = env.reset(seed=None if episode else seed)
         total, length, ended, state = 0.0, 0, False, None
         while not ended and length < limit:
-            action, state = model.predict(observation, state, deterministic=deterministic)
+            seen = observation if normaliser is None else normaliser.normalize_obs(observation)
+            action, state = model.predict(seen, state, deterministic=deterministic)
             observation, reward, terminated, truncated, _ = env.step(action.item() if discrete else action)
             total, length, ended = total + float(reward), length + 1, terminated or truncated
         returns[episode], lengths[episode] = total, length
@@ -81,22 +87,27 @@ def evaluate(
 
 
 def check_fit(model: Any, env: gym.Env) -> None:
-    for name in ("observation_space", "action_space"):
-        if not _fits(getattr(model, name), getattr(env, name)):
-            raise ValueError(
-                f"The env's {name} is {getattr(env, name)}, but the model's is {getattr(model, name)}."
-            )
+    """Refuse an env whose spaces are not those that the model learned in, before any `VecNormalize`."""
+    normaliser = _normaliser(model)
+    if normaliser is not None and not agree(normaliser.observation_space, model.observation_space):
+        raise ValueError(
+            "This model learned behind VecNormalize and a wrapper that changes its observations, such as "
+            "VecFrameStack. Run it in that VecEnv, with Stable-Baselines3's evaluate_policy."
+        )
+    check_spaces(model if normaliser is None else normaliser.venv, env)
 
 
-def _fits(ours: spaces.Space, theirs: spaces.Space) -> bool:
-    """Whether two spaces agree but for image axes, or for dtypes and bounds, which may be inferred."""
-    if isinstance(ours, spaces.Dict) and isinstance(theirs, spaces.Dict):
-        return ours.keys() == theirs.keys() and all(_fits(ours[key], theirs[key]) for key in ours)
-    if isinstance(ours, spaces.Box) and isinstance(theirs, spaces.Box):
-        return sorted(ours.shape) == sorted(theirs.shape)
-    if type(ours) is type(theirs) and isinstance(ours, spaces.Discrete | spaces.MultiDiscrete):
-        return np.array_equal(as_box(ours)[:2], as_box(theirs)[:2])
-    return ours == theirs
+def _normaliser(model: Any) -> Any:
+    """The `VecNormalize` that a Stable-Baselines3 model's observations pass through, or None."""
+    normaliser = getattr(model, "_vec_normalize_env", None)
+    # An on-policy model keeps a raw observation only if it was given others, and its file holds that too.
+    was_normalised = hasattr(model, "rollout_buffer") and model._last_original_obs is not None
+    if normaliser is None and was_normalised:
+        raise ValueError(
+            "This model learned behind VecNormalize, whose statistics are not in its file. "
+            "Load it with env=VecNormalize.load(path, venv)."
+        )
+    return normaliser if normaliser is not None and normaliser.norm_obs else None
 
 
 def exact_model(env: gym.Env) -> TabularMDP | None:

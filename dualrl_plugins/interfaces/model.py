@@ -86,6 +86,11 @@ class Part:
     """True for a part that works with `TabularPolicy`, False for one that works with networks."""
     context: Context
 
+    @property
+    def takes_steps(self) -> bool:
+        """Whether it reads `batch_size` and `learning_rate`. If neither part does, the agent refuses them."""
+        return not self.tabular
+
     def setup(self) -> None:
         """Build tables or networks, or raise `ValueError` for spaces that do not suit. `context` is set."""
 

@@ -20,7 +20,7 @@ from dualrl_plugins.testing.faults import during, require
 from dualrl_plugins.testing.problems import lake, sliders
 from dualrl_plugins.testing.trials import Trial, accepted, check_repeats, probes, require_same, snapshot
 
-QUICK = {"learning_starts": 40, "batch_size": 32}  # for agents that take these
+QUICK = {"learning_starts": 40, "batch_size": 32}  # for networks of agents that take these
 
 
 def check_agent(
@@ -37,7 +37,6 @@ def check_agent(
     def given() -> gym.Env:
         return make_env(env, {}) if isinstance(env, str) else copy.deepcopy(env)  # type: ignore[arg-type]
 
-    settings = {name: QUICK[name] for name in agent_settings(factory) & QUICK.keys()} | settings
     groups: Any = [[lake], sliders()] if env is None else [[given]]
     for trial in accepted(*(_trials(factory, group, settings) for group in groups)):
         _check_predict(_check_learn(trial, timesteps))
@@ -50,10 +49,12 @@ def check_agent(
         )
 
 
-def _trials(factory: Factory, envs: list[Callable[[], gym.Env]], settings: dict[str, Any]) -> Iterator[Trial]:
+def _trials(factory: Factory, envs: list[Callable[[], gym.Env]], given: dict[str, Any]) -> Iterator[Trial]:
     for make in envs:
         env = make()
         policy = default_policy(factory, env.observation_space, env.action_space)
+        quick = () if policy == "TabularPolicy" else agent_settings(factory) & QUICK.keys()
+        settings = {name: QUICK[name] for name in quick} | given
         yield Trial(factory, policy, make, settings)
         if "dataset" in agent_settings(factory) - settings.keys():
             yield Trial(factory, policy, make, settings | {"dataset": Dataset.collect(env, n_steps=1000)})

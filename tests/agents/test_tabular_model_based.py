@@ -161,14 +161,14 @@ def test_a_checkpoint_holds_the_posterior_and_the_settings(tmp_path):
     assert loaded.learn(100, reset_num_timesteps=False).model.state_dict()["visits"].sum() == 600
 
 
-def test_offline_a_reload_changes_nothing_and_only_new_data_is_counted(tmp_path):
+def test_offline_a_reload_changes_nothing_and_new_data_replaces_the_old(tmp_path):
     data = Dataset.uniform(chain(), 300)
     agent = CDPO("TabularPolicy", dataset=data, referential=False, eta=0.02, seed=0).learn(20)
     agent.save(tmp_path / "agent")
     loaded = CDPO.load(tmp_path / "agent", dataset=data)
     np.testing.assert_array_equal(loaded.learn(30).policy.table, agent.learn(30).policy.table)
     more = CDPO.load(tmp_path / "agent", dataset=Dataset.uniform(chain(), 100, seed=1))
-    assert more.model.state_dict()["visits"].sum() == 400
+    assert more.learn(1).model.state_dict()["visits"].sum() == 100
 
 
 class Oracle(Model):

@@ -3,8 +3,10 @@
 import copy
 import os
 import zlib
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -16,14 +18,13 @@ from dualrl_agents.options import Options
 from dualrl_plugins.core import registry
 from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.core.schedules import Schedule
-from dualrl_plugins.data.fields import count_rows
+from dualrl_plugins.data.fields import count_rows, leaves
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.interfaces.model import Context, Model, Part
 from dualrl_plugins.interfaces.planner import Planner
-from dualrl_plugins.nn.policies import TabularPolicy, as_batch
+from dualrl_plugins.nn.policies import TabularPolicy
 from dualrl_plugins.tabular.batch import MDPBatch
 
-P = TypeVar("P", bound=Part)
 MIN_REFILL = 1000  # rows that an agent loaded without its data collects before its networks learn again
 SETTLING_SHARE, MIN_SETTLING, MIN_UNREST = 0.3, 60, 0.05
 
@@ -46,11 +47,21 @@ class ModelBasedOptions(Options):
         self.check_counts("learning_starts", least=0)
 
 
+def _checksum(*fields: Any) -> int:
+    checksum = 0
+    for field in fields:
+        for _, array in () if field is None else leaves(field):
+            checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
+    return checksum
+
+
 class ModelBasedAgent(Agent):
     """Feeds `model`, and now and then has `planner` improve the policy. A subclass writes `_plan`."""
 
     options_class = ModelBasedOptions
     _regret_of: Regret | None = None
+    _seen: Any = None  # the fingerprint of the dataset that the model has been given
+    _collected: Model | None = None  # for tables with a dataset, a second model that is given the rest alone
     _planned_with: Any = None  # what shaped the latest replanning's dynamics, if acting needs them
     _settling = 0.0  # the timesteps, at the end of the planned run, over which the policy settles
 
@@ -71,13 +82,23 @@ class ModelBasedAgent(Agent):
         rate = self.options.learning_rate
         self._rate = None if rate is None else Schedule("learning_rate", rate)
         self._update_context()
-        self.model = self._part("model", Model, "dirichlet", "ensemble")  # type: ignore[type-abstract]
-        neural = "dyna" if isinstance(self.action_space, spaces.Discrete) else "backprop"
-        self.planner = self._part("solver", Planner, "policy_iteration", neural)  # type: ignore[type-abstract]
+        self.model, self.planner = self._new_model(), self._new_planner()
+        if not (self.model.takes_steps or self.planner.takes_steps):
+            names = f"{type(self.model).__name__} and {type(self.planner).__name__}"
+            self.options.refuse(
+                "learning_rate", "batch_size", because=f"on {names}, which take no gradient steps"
+            )
         self._until_replan, self._regret = 0, 0.0
         self._observe_dataset()
 
-    def _part(self, kind: str, interface: type[P], for_tables: str, for_networks: str) -> P:
+    def _new_model(self) -> Model:
+        return self._part("model", Model, "dirichlet", "ensemble")  # type: ignore[type-abstract]
+
+    def _new_planner(self) -> Planner:
+        neural = "dyna" if isinstance(self.action_space, spaces.Discrete) else "backprop"
+        return self._part("solver", Planner, "policy_iteration", neural)  # type: ignore[type-abstract]
+
+    def _part[P: Part](self, kind: str, interface: type[P], for_tables: str, for_networks: str) -> P:
         tabular = isinstance(self.policy, TabularPolicy)
         choice, default = getattr(self.options, kind), for_tables if tabular else for_networks
         part = registry.resolve(kind, default if choice == "auto" else choice, interface)
@@ -102,15 +123,45 @@ class ModelBasedAgent(Agent):
             return
         if self.dataset.rewards is None or self.dataset.next_observations is None:
             raise ValueError(f"{type(self).__name__} needs a dataset with rewards and next observations.")
+        if self.model.tabular and self.context.n_observed:
+            self._collected = copy.deepcopy(self.model, {id(self.context): self.context})
+        self._seen = self._fingerprint
         self.model.observe(Transitions.of(self.dataset))
         self.context.n_observed += len(self.dataset)
         self._until_replan = 0
         if (starts := self.dataset.start_observations()) is not None:
             self.model.observe_starts(starts)
 
+    @cached_property
+    def _fingerprint(self) -> list[int]:
+        """The number of rows, and checksums of the actions and rewards and of all else."""
+        data: Any = self.dataset
+        rest = data.observations, data.next_observations, data.terminations, data.start_observations()
+        return [len(data), _checksum(data.actions, data.rewards), _checksum(*rest)]
+
+    def _follow_dataset(self) -> None:
+        """A dataset given at `load` replaces the one that the model has seen. What came online stays."""
+        if self.dataset is None or self._seen in (
+            self._fingerprint,
+            self._fingerprint[1],
+        ):  # older files' form
+            return
+        with nullcontext() if self.model.tabular else self._seeding_layers():
+            self.model, self.planner = self._collected or self._new_model(), self._new_planner()
+        if self._collected:
+            self.context.n_observed -= self._seen[0]
+        else:
+            self.context.n_observed = len(self.replay) - self.replay.n_offline
+            if rows := self.replay.collected():
+                self.model.observe(rows)
+        self._collected = None
+        self._observe_dataset()
+
     def _observe(self, transitions: Transitions) -> None:
         super()._observe(transitions)
         self.model.observe(transitions)
+        if self._collected:
+            self._collected.observe(transitions)
         self.context.n_observed += self.n_envs
         if not self.planner.tabular:
             self.context.visits.add(transitions.terminations, transitions.truncations)
@@ -119,10 +170,17 @@ class ModelBasedAgent(Agent):
 
     def _observe_starts(self, observations: Any) -> None:
         self.model.observe_starts(observations)
+        if self.model.tabular and self._seen is not None:
+            self._collected = self._collected or self._new_model()
+            self._collected.observe_starts(observations)
         if count_rows(observations) == self.n_envs:
             self.context.visits.restart(self.n_envs)
 
     # Learning
+
+    def _setup_learn(self, *arguments: Any) -> Any:
+        self._follow_dataset()
+        return super()._setup_learn(*arguments)
 
     def _plan_run(self, end: int) -> None:
         super()._plan_run(end)
@@ -195,12 +253,8 @@ class ModelBasedAgent(Agent):
 
     # Using the result
 
-    def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
-    ) -> tuple[Any, Any]:
-        batch, single = as_batch(observation, self.observation_space)
-        actions = self.planner.act(batch, None if deterministic else self.policy.rng)
-        return actions[0] if single else actions, state
+    def _act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
+        return self.planner.act(observations, rng)
 
     def action_probabilities(self, observation: Any) -> np.ndarray:
         self._check_policy_acts("has no action probabilities to give")
@@ -225,6 +279,7 @@ class ModelBasedAgent(Agent):
         if not self.model.tabular:
             raise ValueError("Posterior action values need TabularPolicy.")
         n_samples, rng = check_count("n_samples", n_samples), np.random.default_rng(seed)
+        self._follow_dataset()
         model = copy.deepcopy(self.model, {id(self.context): self.context})  # looking must not change the run
         model.fit()
         draws = (MDPBatch.of(model.sample(1, rng)) for _ in range(n_samples))
@@ -245,18 +300,15 @@ class ModelBasedAgent(Agent):
 
     # Saving
 
-    def _dataset_checksum(self) -> int | None:
-        data: Any = self.dataset
-        return None if data is None else zlib.crc32(data.actions.tobytes() + data.rewards.tobytes())
-
     def _state(self) -> dict[str, Any]:
         return {
             "model": self.model.state_dict(),
+            "collected": self._collected and self._collected.state_dict(),
             "planner": self.planner.state_dict(),
             "counters": [self.context.n_observed, self._until_replan, self._regret],
             "planned_with": self._planned_with,
             "planned_online": self.context.online,
-            "dataset": self._dataset_checksum(),
+            "dataset": self._seen,
         } | (
             {}
             if self.planner.tabular
@@ -266,7 +318,10 @@ class ModelBasedAgent(Agent):
     def _restore(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         context, self._planned_with = self.context, state["planned_with"]
-        context.online = state["planned_online"]
+        context.online, self._seen, self._collected = state["planned_online"], state["dataset"], None
+        if state.get("collected") is not None:
+            self._collected = self._new_model()
+            self._collected.load_state_dict(state["collected"])
         if not self.planner.tabular:
             self._settling = state["settling"]
             context.visits.load_state_dict(state["visits"])
@@ -276,5 +331,8 @@ class ModelBasedAgent(Agent):
         self.planner.load_state_dict(state["planner"])
         context.n_observed, self._until_replan, self._regret = state["counters"]
         self.model.stale = False
-        if state["dataset"] != self._dataset_checksum():  # the saved posterior has not seen it
+        if self._seen is None:
             self._observe_dataset()
+
+    def _settings_changed(self) -> None:
+        self._until_replan = 0

@@ -29,6 +29,10 @@ class CDPOOptions(ModelBasedOptions):
         self.check_choice("conservative", True, False)
         if not (self.referential or (self.conservative and any(Schedule("eta", self.eta).values))):
             raise ValueError("With referential=False, learning needs conservative=True and eta above 0.")
+        if not self.conservative:
+            self.refuse("eta", "n_models", because="with conservative=False")
+        if not any(Schedule("eta", self.eta).values):
+            self.refuse("n_models", because="with eta=0, which skips the conservative update")
 
 
 class CDPO(ModelBasedAgent):

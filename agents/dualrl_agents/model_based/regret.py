@@ -7,8 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecEnv
 
-from dualrl_plugins.core.environments import TRANSFORMS
+from dualrl_plugins.core.environments import ask
 from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.evaluation.episodes import exact_model
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
 
@@ -27,15 +28,8 @@ class Regret:
     def of(cls, env: VecEnv, gamma: float) -> Self | None:
         """None unless `env` has a model of the states and actions that the agent sees."""
         seen = env.observation_space, env.action_space
-        if not isinstance(seen[0], spaces.Discrete) or not (env.has_attr("mdp") or env.has_attr("P")):
-            return None
-        if any(env.env_is_wrapped(wrapper, 0)[0] for wrapper in TRANSFORMS):
-            return None
-        try:
-            mdp = TabularMDP.from_env(env.get_attr("unwrapped", 0)[0])
-        except ValueError:
-            return None
-        return cls(mdp, gamma) if seen == tuple(map(spaces.Discrete, mdp.rewards.shape)) else None
+        mdp = ask(env, exact_model) if isinstance(seen[0], spaces.Discrete) else None
+        return cls(mdp, gamma) if mdp and seen == tuple(map(spaces.Discrete, mdp.rewards.shape)) else None
 
     @cached_property
     def _losses(self) -> np.ndarray:

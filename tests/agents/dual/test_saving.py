@@ -151,7 +151,7 @@ def test_a_setting_that_is_code_must_be_passed_again(tiny_agent, same_policy):
 
 
 def test_a_moved_model_remembers_its_env(tmp_path):
-    env = gym.make("FrozenLake-v1", map_name="8x8", is_slippery=False, max_episode_steps=7)
+    env = gym.make("FrozenLake8x8-v1", is_slippery=False, max_episode_steps=7)
     DualV("TabularPolicy", env).save(path := tmp_path / "moved.zip")
     load_model(path).save(path)
     home = home_env(path, load_model(path))
