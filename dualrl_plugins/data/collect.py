@@ -1,5 +1,6 @@
 """Gathers transitions from environments."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,9 +10,10 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
 from dualrl_plugins.core.checks import check_count
-from dualrl_plugins.data.collect_many import run_many
-from dualrl_plugins.data.conform import env_spaces
-from dualrl_plugins.data.fields import Field, Fields, count_rows, take
+from dualrl_plugins.data import masks
+from dualrl_plugins.data.collect_many import Decide, mask_reader, run_many
+from dualrl_plugins.data.conform import env_spaces, unreliable_spaces
+from dualrl_plugins.data.fields import DataWarning, Field, Fields, count_rows, take
 from dualrl_plugins.data.rows import allocate, as_rows
 from dualrl_plugins.tabular.outcomes import Outcomes
 
@@ -45,13 +47,24 @@ def roll_out(
     n_steps = check_count("n_steps", n_steps)
     if not (policy is None or hasattr(policy, "predict") or callable(policy)):
         raise ValueError(f"policy must be None, a model with `predict`, or a function, not {policy!r}.")
+    observation_space, action_space = env_spaces(env)
+    rng = np.random.default_rng(None if seed is None else seed + 1)
     with tqdm(total=n_steps, unit="step", disable=not progress_bar) as bar:
         if isinstance(env, gymnasium.Env):
-            fields = _run_one(env, policy, n_steps, seed, deterministic, bar.update)
+            decide = _decider(policy, env, rng, seed, deterministic, None)
+            fields = _run_one(env, decide, policy is None, n_steps, seed, bar.update)
         else:
-            fields = run_many(env, _batch_policy(env, policy, seed, deterministic), n_steps, seed, bar.update)
-    fields["observation_space"], fields["action_space"] = env_spaces(env)
-    return fields
+            decide = _decider(policy, env, rng, seed, deterministic, env.num_envs)
+            fields = run_many(env, decide, n_steps, seed, bar.update)
+    if (
+        "action_masks" in fields
+        and not masks.allow(action_space, fields["action_masks"], fields["actions"]).all()
+    ):
+        message = "The policy took actions that the env's action_masks() forbids, so the data keeps no masks."
+        warnings.warn(message, DataWarning, stacklevel=3)
+        fields |= dict.fromkeys(masks.MASKS)
+    fields["inferred_spaces"] = unreliable_spaces(env)
+    return fields | {"observation_space": observation_space, "action_space": action_space}
 
 
 def _random_actions(space: spaces.Space, count: int, seed: int | None) -> Callable[..., Field]:
@@ -68,53 +81,77 @@ def _as_action(choice: Any, space: spaces.Space) -> Any:
     return np.asarray(choice).item() if isinstance(space, spaces.Discrete) else choice
 
 
-def _batch_policy(env: Any, policy: Any, seed: int | None, deterministic: bool) -> Callable[[Field], Field]:
-    action_space = env_spaces(env)[1]
-    if policy is None:
-        return _random_actions(action_space, env.num_envs, seed)
-    if hasattr(policy, "predict"):
-        return lambda observations: policy.predict(observations, deterministic=deterministic)[0]
+def _decider(
+    policy: Any, env: Any, rng: np.random.Generator, seed: int | None, deterministic: bool, n_envs: int | None
+) -> Decide:
+    """`policy` for one env's observation or, with `n_envs`, for a batch. A model's state is carried along."""
+    observation_space, space = env_spaces(env)
+    state = None
 
-    def one_by_one(observations: Field) -> Field:
-        actions = allocate(action_space, env.num_envs)
-        for index, observation in enumerate(_each(observations, env_spaces(env)[0])):
-            actions[index] = _as_action(policy(observation), action_space)
+    def by_model(observations: Any, starts: np.ndarray, allowed: Any) -> Any:
+        nonlocal state
+        extras = {"state": state, "episode_start": starts} if state is not None else {}
+        if allowed is not None and masked:
+            extras["action_masks"] = allowed
+        actions, state = policy.predict(observations, deterministic=deterministic, **extras)
         return actions
 
-    return one_by_one
+    def by_function(observations: Any, *_: Any) -> Any:
+        if n_envs is None:
+            return policy(observations)
+        actions = allocate(space, n_envs)
+        for index, observation in enumerate(_each(observations, observation_space)):
+            actions[index] = _as_action(policy(observation), space)
+        return actions
+
+    def at_random(_: Any, __: Any, allowed: Any) -> Any:
+        if allowed is None:
+            return uniform()
+        return masks.draw(space, np.atleast_2d(allowed), rng)[slice(None) if n_envs else 0]
+
+    if policy is None:
+        uniform = _random_actions(space, n_envs or 1, seed)
+        return at_random
+    if not hasattr(policy, "predict"):
+        return by_function
+    masked = masks.takes_masks(policy)
+    return by_model
 
 
 def _run_one(
-    env: Any, policy: Any, n_steps: int, seed: int | None, deterministic: bool, report: Callable[[int], Any]
+    env: Any, decide: Decide, blind: bool, n_steps: int, seed: int | None, report: Callable[[int], Any]
 ) -> Fields:
     """The inner loop stores as little as it can: each observation is the one that the last step led to."""
     arrivals, actions = allocate(env.observation_space, n_steps), allocate(env.action_space, n_steps)
     rewards, terminations, truncations = np.zeros(n_steps), np.zeros(n_steps, bool), np.zeros(n_steps, bool)
     observations, start_rows, costs = allocate(env.observation_space, n_steps + 1), [0], {}
-    step = env.step
+    step, read_masks, kept = env.step, mask_reader(env), {}
     observation = observations[0] = env.reset(seed=seed)[0]
+    if read_masks:
+        kept = {name: np.ones((n_steps, read_masks().size), bool) for name in masks.MASKS}
 
-    def decide(rows: range) -> Iterator[Any]:
+    def decided(rows: range) -> Iterator[Any]:
         for row in rows:
-            if hasattr(policy, "predict"):
-                action = policy.predict(observation, deterministic=deterministic)[0]
-            else:
-                action = policy(observation)
-            actions[row] = action = _as_action(action, env.action_space)
+            allowed = None
+            if read_masks:
+                allowed = kept["action_masks"][row] = read_masks()[0]
+            choice = decide(observation, np.array([start_rows[-1] == row]), allowed)
+            actions[row] = action = _as_action(choice, env.action_space)
             yield action
 
-    if policy is None:
+    if in_advance := blind and not read_masks:
         actions = _random_actions(env.action_space, n_steps, seed)()
     for first in range(0, n_steps, 1000):
         rows = range(first, min(first + 1000, n_steps))
-        chosen = (
-            decide(rows) if policy is not None else _each(take(actions, np.array(rows)), env.action_space)
-        )
+        chosen = _each(take(actions, np.array(rows)), env.action_space) if in_advance else decided(rows)
         for row, action in zip(rows, chosen, strict=True):
             observation, rewards[row], terminated, truncated, info = step(action)
             arrivals[row] = observation
             if "cost" in info:
                 costs[row] = np.array(info["cost"], float)
+            if read_masks and not terminated:
+                allowed = read_masks()[0]
+                kept["next_action_masks"][row] = allowed if allowed.any() else True
             if terminated or truncated:
                 terminations[row], truncations[row] = terminated, truncated
                 observation = observations[row + 1] = env.reset()[0]
@@ -123,7 +160,7 @@ def _run_one(
     starts = take(observations, start_rows)
     observations[1:] = arrivals
     observations[start_rows] = starts
-    return {
+    return kept | {
         "observations": take(observations, slice(n_steps)),
         "actions": actions,
         "rewards": rewards,

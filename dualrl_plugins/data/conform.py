@@ -1,4 +1,4 @@
-"""Checks fields against spaces, and finds the spaces and time limit that belong to some data."""
+"""Checks fields against spaces."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from dualrl_plugins.core.spaces import Indexer, is_finite
+from dualrl_plugins.core.spaces import is_finite
 from dualrl_plugins.data.fields import Field, refuse_rows, row_shapes
+from dualrl_plugins.data.time_limits import time_limit as time_limit
 
 ROUNDING = 1e-5  # how far, relative to its size, a bound may be crossed by a value that was stored rounded
 
@@ -31,10 +32,10 @@ def as_box(space: spaces.Space) -> tuple[np.ndarray, np.ndarray, np.dtype]:
     return np.asarray(low), np.asarray(low + size - 1), np.dtype(np.int64)
 
 
-def conform(name: str, field: Field, space: spaces.Space) -> Field:
+def conform(name: str, field: Field, space: spaces.Space, bounded: bool = True) -> Field:
     """`field` in the shape and kind of number that `space` has, or an error naming the first row outside."""
     if isinstance(space, spaces.Dict) and isinstance(field, dict) and set(field) == set(space):
-        return {key: conform(f"{name}/{key}", field[key], part) for key, part in space.items()}
+        return {key: conform(f"{name}/{key}", field[key], part, bounded) for key, part in space.items()}
     mismatch = ValueError(f"{name} has rows of shape {row_shapes(field)}, which do not fit {space}.")
     if isinstance(space, spaces.Dict) or isinstance(field, dict):
         raise mismatch
@@ -54,46 +55,17 @@ def conform(name: str, field: Field, space: spaces.Space) -> Field:
             low, high = low - ROUNDING * np.maximum(1, abs(low)), high + ROUNDING * np.maximum(1, abs(high))
     elif field.dtype.kind == "f":
         refuse_rows(name, field, lambda chunk: chunk != chunk.round(), f"is not in {space}")
-    if np.isfinite([low, high]).any():
+    if np.isfinite([low, high]).any() and (bounded or dtype.kind != "f"):
         refuse_rows(name, field, lambda chunk: (chunk < low) | (chunk > high), f"is not in {space}")
     same_kind = field.dtype.kind in ("f" if dtype.kind == "f" else "iu")
     return field if same_kind and dtype != np.uint8 else field.astype(dtype, copy=False)
 
 
-def infer_space(fields: list[Field], bounded: bool) -> spaces.Space:
-    """A space for `fields`: floats are continuous, whatever their values, and bytes with axes are images."""
-    first = fields[0]
-    if isinstance(first, dict):
-        return spaces.Dict({key: infer_space([field[key] for field in fields], bounded) for key in first})
-    shape = first.shape[1:] or (1,)
-    if first.dtype == np.uint8 and len(shape) > 1:
-        return spaces.Box(0, 255, shape, np.uint8)
-    continuous = len(shape) > 1 or any(field.dtype.kind == "f" for field in fields)
-    if continuous and not bounded:
-        return spaces.Box(-np.inf, np.inf, shape, np.float32)
-    low = np.min([field.min(axis=0) for field in fields], axis=0).reshape(shape)
-    high = np.max([field.max(axis=0) for field in fields], axis=0).reshape(shape)
-    if continuous:
-        margin = (low == high) * ROUNDING * np.maximum(1, abs(low))
-        return spaces.Box((low - margin).astype(np.float32), (high + margin).astype(np.float32))
-    start = np.minimum(low.astype(np.int64), 0)
-    sizes = high.astype(np.int64) - start + 1
-    return (
-        spaces.Discrete(sizes[0], start=start[0])
-        if shape == (1,)
-        else spaces.MultiDiscrete(sizes, start=start)
-    )
-
-
-def choose_space(
-    wanted: spaces.Space | None, own: spaces.Space | None, fields: list[Field], bounded: bool
-) -> spaces.Space:
-    """The wanted space, else the data's own, else an inferred one."""
-    if wanted is None:
-        return infer_space(fields, bounded) if own is None else own
-    if own is not None and is_finite(own) and is_finite(wanted) and Indexer(own).size != Indexer(wanted).size:
-        raise ValueError(f"The dataset was made for {own}, not for {wanted}.")
-    return wanted
+def unreliable_spaces(env: Any) -> tuple[str, ...]:
+    """VecFrameStack states its bounds in another order than its frames, and pads with zeros beyond them."""
+    while hasattr(env, "venv") and "stacked_obs" not in vars(env):
+        env = env.venv
+    return ("observation_space",) if hasattr(env, "venv") else ()
 
 
 def env_spaces(env: Any) -> tuple[spaces.Space, spaces.Space]:
@@ -101,27 +73,3 @@ def env_spaces(env: Any) -> tuple[spaces.Space, spaces.Space]:
     if isinstance(env, gymnasium.vector.VectorEnv):
         return env.single_observation_space, env.single_action_space
     return env.observation_space, env.action_space
-
-
-def time_limit(env: Any) -> int | None:
-    """The most steps in an episode of a Gymnasium env or vector env, or a Stable-Baselines3 VecEnv."""
-    # A TimeLimit wrapper around an unregistered env shows in no spec.
-    return _attribute(env, "_max_episode_steps") or _attribute(env, "max_episode_steps")
-
-
-def registered_time_limit(env: Any) -> int | None:
-    """The limit that the env's id comes with, even where this instance has had it lifted."""
-    spec = _attribute(env, "spec")
-    registered = gymnasium.registry.get(spec.id) if spec else None
-    return registered.max_episode_steps if registered else None
-
-
-def _attribute(env: Any, name: str) -> Any:
-    if isinstance(env, gymnasium.vector.VectorEnv):
-        base = env.unwrapped
-        if not hasattr(base, "get_attr"):
-            return getattr(base, name, None)
-        return base.get_attr(name)[0] if base.call("has_wrapper_attr", name)[0] else None  # type: ignore[attr-defined]
-    if isinstance(env, gymnasium.Env):
-        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
-    return env.get_attr(name)[0] if env.has_attr(name) else None

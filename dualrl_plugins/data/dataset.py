@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,20 @@ from gymnasium.spaces import Space
 
 from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.core.environments import as_env
-from dualrl_plugins.data import collect, episodes, formats
-from dualrl_plugins.data.conform import choose_space, env_spaces
+from dualrl_plugins.core.spaces import SPACES
+from dualrl_plugins.data import collect, episodes, formats, inference
+from dualrl_plugins.data.conform import env_spaces, unreliable_spaces
+from dualrl_plugins.data.fields import DataWarning as DataWarning
 from dualrl_plugins.data.fields import Field, Fields, join, take
 from dualrl_plugins.data.formats.columns import ColumnMap
 from dualrl_plugins.data.formats.sb3 import read_replay_buffer
-from dualrl_plugins.data.validation import OBSERVED, PER_ROW, validate
+from dualrl_plugins.data.masks import MASKS, following_masks
+from dualrl_plugins.data.validation import PER_ROW, validate
 
 AMBIGUOUS = (
     "This data does not tell time-outs from terminations. Pass the env that made it, whose time limit "
     "settles that: Dataset.load(path, env=env), the agent's env, or --env on the command line."
 )
-
-
-class DataWarning(UserWarning):
-    """Some rows could not be used."""
 
 
 class Dataset:
@@ -49,6 +48,9 @@ class Dataset:
         initial_observations: Any = None,
         observation_space: Space | None = None,
         action_space: Space | None = None,
+        action_masks: Any = None,
+        next_action_masks: Any = None,
+        propensities: Any = None,
     ) -> None:
         self._adopt({name: value for name, value in locals().items() if name != "self"})
 
@@ -61,7 +63,7 @@ class Dataset:
 
     def _adopt(self, fields: Fields) -> None:
         validate(fields)
-        if "terminations" in fields and not fields.keys() & {"next_observations", "doubt"}:
+        if "terminations" in fields and not fields.keys() & {"next_observations", "ambiguity"}:
             dropped = episodes.imply_next_observations(fields)
             fields["dropped_rows"] = fields.get("dropped_rows", 0) + dropped
             if dropped:
@@ -71,7 +73,12 @@ class Dataset:
                     DataWarning,
                     stacklevel=3,
                 )
+        if fields.keys() >= {"action_masks", "next_observations"} and "next_action_masks" not in fields:
+            fields["next_action_masks"] = following_masks(fields["action_masks"], episodes.find_ends(fields))
         self._fields = fields
+        self.action_masks: np.ndarray | None = fields.get("action_masks")
+        self.next_action_masks: np.ndarray | None = fields.get("next_action_masks")
+        self.propensities: np.ndarray | None = fields.get("propensities")
         self.observations: Field = fields["observations"]
         self.actions: Field = fields["actions"]
         self.rewards: np.ndarray | None = fields.get("rewards")
@@ -132,7 +139,7 @@ class Dataset:
         # One dict passes through every stage, so that an array is freed as soon as it is replaced.
         if env is not None:
             validate(fields)
-            _fit_to_env(fields, env, None, None)
+            _fit_to_env(fields, env, {}, ())
         return cls._of(fields)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -165,16 +172,36 @@ class Dataset:
         """Whether an env is still needed to tell time-outs from terminations."""
         return episodes.is_ambiguous(self._fields)
 
+    @property
+    def inferred_spaces(self) -> frozenset[str]:
+        """Which of `observation_space` and `action_space` nobody stated, so that they follow the data."""
+        return inference.inferred_names(self._fields)
+
+    def spaces(self) -> tuple[Space, Space]:
+        """The observation and action spaces, inferred where they are not set."""
+        return inference.own_space(self._fields, SPACES[0]), inference.own_space(self._fields, SPACES[1])
+
     def for_env(
-        self, env: Any = None, observation_space: Space | None = None, action_space: Space | None = None
+        self,
+        env: Any = None,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+        *,
+        inferred: Collection[str] = (),
     ) -> Dataset:
         """This data with both spaces set and checked, and time-outs settled. It shares these arrays.
 
         Each space is the first of: the argument, the env's, the dataset's own, one inferred from the data.
+        `inferred` names the arguments that were themselves inferred, from another log: those refuse no row.
         """
         fields = dict(self._fields)
-        _fit_to_env(fields, env, observation_space, action_space)
+        _fit_to_env(fields, env, dict(zip(SPACES, (observation_space, action_space), strict=True)), inferred)
         return self._of(fields)
+
+    def for_model(self, model: Any, env: Any = None) -> Dataset:
+        """`for_env` with the spaces of a model or policy, where it has any."""
+        spaces = [getattr(model, name, None) for name in SPACES]
+        return self.for_env(env, *spaces, inferred=getattr(model, "inferred_spaces", ()))
 
     @cached_property
     def episode_ends(self) -> np.ndarray:
@@ -220,9 +247,13 @@ class Dataset:
         chosen = np.random.default_rng(seed).permutation(count) < np.clip(
             round(fraction * count), 1, count - 1
         )
+        # Spaces come from all the rows, so that what is learned from one part fits the other.
+        fields = dict(self._fields)
+        inference.settle_spaces(fields, {}, ())
+        whole = self._of(fields)
         if self.n_episodes:
-            return self.episodes(chosen), self.episodes(~chosen)
-        return self._of(self._take(chosen)), self._of(self._take(~chosen))
+            return whole.episodes(chosen), whole.episodes(~chosen)
+        return self._of(whole._take(chosen)), self._of(whole._take(~chosen))
 
     @classmethod
     def concatenate(cls, datasets: Iterable[Dataset]) -> Dataset:
@@ -233,8 +264,8 @@ class Dataset:
         if any(part.ambiguous for part in parts):
             raise ValueError(AMBIGUOUS)
         fields: Fields = {"dropped_rows": sum(part.dropped_rows for part in parts)}
-        for name in ("observation_space", "action_space"):
-            known = [part._fields[name] for part in parts if name in part._fields]
+        for name in SPACES:
+            known = [part._fields[name] for part in parts if name not in part.inferred_spaces]
             if any(space != known[0] for space in known):
                 raise ValueError(f"The datasets differ in {name}: {known}.")
             fields[name] = known[0] if known else None
@@ -243,6 +274,9 @@ class Dataset:
             if any(column is not None for column in columns):
                 if name == "dropped_rewards":
                     columns = [part._fields.get(name, np.zeros(len(part), np.float32)) for part in parts]
+                if name in MASKS:
+                    width = next(column.shape[1] for column in columns if column is not None)
+                    columns = [part._fields.get(name, np.ones((len(part), width), bool)) for part in parts]
                 fields[name] = join(columns, name)
         # Episode starts alone do not show in a mixture with independent transitions.
         starts = [start for part in parts if (start := part.start_observations()) is not None]
@@ -265,24 +299,14 @@ class Dataset:
         return self._flags
 
 
-def _fit_to_env(
-    fields: Fields, env: Any, observation_space: Space | None, action_space: Space | None
-) -> None:
+def _fit_to_env(fields: Fields, env: Any, wanted: dict[str, Any], inferred: Collection[str]) -> None:
     if env is not None:
         env = as_env(env)
         episodes.settle_time_outs(fields, env)
-        from_env = env_spaces(env)
-        observation_space = from_env[0] if observation_space is None else observation_space
-        action_space = from_env[1] if action_space is None else action_space
+        for name, space in zip(SPACES, env_spaces(env), strict=True):
+            if wanted.get(name) is None:
+                wanted[name], inferred = space, {*inferred} - {name} | ({*unreliable_spaces(env)} & {name})
     elif episodes.is_ambiguous(fields):
         raise ValueError(AMBIGUOUS)
-    fields.pop("doubt", None)
-    observed = [fields[name] for name in OBSERVED if name in fields]
-    fields.update(
-        observation_space=choose_space(
-            observation_space, fields.get("observation_space"), observed, bounded=False
-        ),
-        action_space=choose_space(
-            action_space, fields.get("action_space"), [fields["actions"]], bounded=True
-        ),
-    )
+    fields.pop("ambiguity", None)
+    inference.settle_spaces(fields, wanted, inferred)

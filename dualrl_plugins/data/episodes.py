@@ -5,14 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from dualrl_plugins.data.conform import registered_time_limit, time_limit
-from dualrl_plugins.data.fields import Fields, count_rows, leaves, map_field, rows_where, take
+from dualrl_plugins.data.fields import Fields, count_rows, leaves, map_leaves, rows_where, take
+from dualrl_plugins.data.masks import MASKS
+from dualrl_plugins.data.time_limits import time_limits
 
-PER_STEP = ("observations", "actions", "rewards", "terminations", "truncations", "costs")
+PER_STEP = (
+    "observations",
+    "actions",
+    "rewards",
+    "terminations",
+    "truncations",
+    "costs",
+    "propensities",
+    *MASKS,
+)
+MAX_REPEATS = 16  # of an action, by a wrapper that does not say so
 MIN_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
 
 
-class Doubt(StrEnum):
+class TimeoutAmbiguity(StrEnum):
     """What a file leaves open about time-outs."""
 
     MIXED_IN = "mixed_in"  # `terminations` marks them too
@@ -80,11 +91,14 @@ def imply_next_observations(fields: Fields) -> int:
     dropped = np.flatnonzero(~usable)
     finals = dropped[(dropped > 0) & usable[dropped - 1] & ~terminations[dropped - 1]]
     cut_short = finals - 1 - np.searchsorted(dropped, finals)  # the rows before them, once those are gone
-    final_observations = take(fields["observations"], finals)
+    sources = [
+        name for name in ("observations", "action_masks") if name in fields and f"next_{name}" not in fields
+    ]
+    final_rows = {name: take(fields[name], finals) for name in sources}
     if len(dropped):
         final_rewards = fields["rewards"][finals] if "rewards" in fields else None
         for name in filter(fields.__contains__, PER_STEP):
-            fields[name] = map_field(lambda array: array.compress(usable, axis=0), fields[name])
+            fields[name] = map_leaves(lambda array: array.compress(usable, axis=0), fields[name])
         fields["truncations"][cut_short] = True
         if final_rewards is not None:
             fields["dropped_rewards"] = np.zeros_like(fields["rewards"])
@@ -96,26 +110,32 @@ def imply_next_observations(fields: Fields) -> int:
         following[terminal], following[cut_short] = observations[terminal], final
         return following
 
-    fields["next_observations"] = map_field(shifted, fields["observations"], final_observations)
+    for name in sources:
+        fields[f"next_{name}"] = map_leaves(shifted, fields[name], final_rows[name])
+    if "action_masks" in sources:
+        fields["next_action_masks"][terminal] = True
     return len(dropped)
 
 
 def is_ambiguous(fields: Fields) -> bool:
     """Whether the doubt about time-outs matters. With next observations, unmarked ones do no harm."""
-    if "doubt" not in fields:
+    if "ambiguity" not in fields:
         return False
-    mixed_in = fields["doubt"] == Doubt.MIXED_IN and bool(fields["terminations"].any())
+    mixed_in = fields["ambiguity"] == TimeoutAmbiguity.MIXED_IN and bool(fields["terminations"].any())
     return mixed_in or "next_observations" not in fields
 
 
 def settle_time_outs(fields: Fields, env: Any) -> None:
     """Where in doubt, flag as truncated and not as terminated each step that reached the env's time limit."""
-    if "doubt" not in fields:
+    if "ambiguity" not in fields:
         return
-    enforced = time_limit(env)
-    if (limit := enforced or registered_time_limit(env)) is None:
+    enforced, usual = time_limits(env)
+    if (limit := enforced or usual) is None:
         return
-    ends, must_fit = find_ends(fields), fields["doubt"] == Doubt.MIXED_IN and is_ambiguous(fields)
+    ends, must_fit = (
+        find_ends(fields),
+        fields["ambiguity"] == TimeoutAmbiguity.MIXED_IN and is_ambiguous(fields),
+    )
     if not len(ends):
         if must_fit:
             raise ValueError(
@@ -133,6 +153,18 @@ def settle_time_outs(fields: Fields, env: Any) -> None:
             )
         if "next_observations" in fields or not enforced:
             return  # the episode really went on
+    longest = lengths.max()
+    if (
+        must_fit
+        and 1 < longest < limit
+        and longest in -(-limit // np.arange(2, MAX_REPEATS + 1))
+        and np.count_nonzero(lengths == longest) >= max(3, len(ends) / 2)
+    ):
+        raise ValueError(
+            f"Most episodes end at step {longest}, an even part of the env's time limit of {limit}. If a "
+            f"wrapper repeats actions, wrap the env in TimeLimit(env, {longest}). If those are "
+            "terminations, name the field so."
+        )
     counts = lengths // limit
     time_outs = np.zeros(ends[-1] + 1, bool)
     time_outs[np.repeat(starts, counts) + limit * spans(np.ones_like(counts), counts) - 1] = True

@@ -11,15 +11,27 @@ CHUNK_ELEMENTS = 1 << 18
 CHUNK_ROWS = 1024
 
 
-def map_field(function: Callable[..., Any], *fields: Field) -> Field:
-    """Apply `function` to the matching arrays of `fields`."""
-    if isinstance(fields[0], Mapping):
-        return {key: map_field(function, *(field[key] for field in fields)) for key in fields[0]}
-    return function(*fields)
+class DataWarning(UserWarning):
+    """Some rows or fields could not be used as they were."""
+
+
+def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
+    """Apply `function` to the matching arrays of dicts, named tuples or bare arrays. None stays None."""
+    first = trees[0]
+    if any(tree is None for tree in trees):
+        return None
+    if isinstance(first, Mapping):
+        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in first}
+    if isinstance(first, tuple) and hasattr(first, "_fields"):
+        return type(first)(*(map_leaves(function, *parts) for parts in zip(*trees, strict=True)))
+    return function(*trees)
+
+
+map_field = map_leaves
 
 
 def take(field: Field, rows: Any) -> Field:
-    return map_field(lambda array: array[rows], field)
+    return map_leaves(lambda array: array[rows], field)
 
 
 def join(fields: list[Field], name: str) -> Field:
@@ -31,7 +43,7 @@ def join(fields: list[Field], name: str) -> Field:
                 "none" if rows is None else f"rows of shape {rows}" for rows in (shapes[0], shape)
             )
             raise ValueError(f"{name} cannot be joined: part 0 has {first}, and part {index} has {other}.")
-    return map_field(lambda *arrays: np.concatenate(arrays), *fields)
+    return map_leaves(lambda *arrays: np.concatenate(arrays), *fields)
 
 
 def leaves(field: Field, name: str = "") -> Iterator[tuple[str, np.ndarray]]:
@@ -48,7 +60,7 @@ def count_rows(field: Field) -> int:
 
 
 def row_shapes(field: Field) -> Any:
-    return map_field(lambda array: array.shape[1:], field)
+    return map_leaves(lambda array: array.shape[1:], field)
 
 
 def in_chunks(function: Callable[[Field], np.ndarray], rows: Field) -> np.ndarray:
@@ -80,7 +92,7 @@ def refuse_rows(name: str, array: np.ndarray, test: Callable[[np.ndarray], np.nd
 def as_field(name: str, values: Any) -> Field:
     """`values` as finite numbers, without a copy where they are an array already."""
     if isinstance(values, list | tuple) and values and isinstance(values[0], Mapping):
-        values = map_field(lambda *rows: rows, *values)
+        values = map_leaves(lambda *rows: rows, *values)
     if isinstance(values, Mapping) and values:
         return {key: as_field(f"{name}/{key}", part) for key, part in values.items()}
     try:

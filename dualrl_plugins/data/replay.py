@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.data.fields import map_leaves as map_leaves
+from dualrl_plugins.data.masks import MASKS
 
 MAX_PENDING = 1024
 SIGNED = {np.uint16: np.int32, np.uint32: np.int64, np.uint64: np.int64}  # torch cannot gather the former
@@ -24,6 +26,8 @@ class Transitions(NamedTuple):
     terminations: Any
     truncations: Any
     costs: Any = None
+    action_masks: Any = None
+    next_action_masks: Any = None
 
     @classmethod
     def of(cls, dataset: Dataset) -> Transitions:
@@ -31,16 +35,6 @@ class Transitions(NamedTuple):
 
     def rows(self, index: Any) -> Transitions:
         return map_leaves(lambda leaf: leaf[index], self)
-
-
-def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
-    """Apply `function` to the matching arrays of `Transitions`, dicts or bare arrays."""
-    first = trees[0]
-    if isinstance(first, Transitions):
-        return Transitions(*(map_leaves(function, *fields) for fields in zip(*trees, strict=True)))
-    if isinstance(first, dict):
-        return {key: map_leaves(function, *(tree[key] for tree in trees)) for key in first}
-    return None if any(tree is None for tree in trees) else function(*trees)
 
 
 def as_tensors(tree: Any, device: torch.device) -> Any:
@@ -116,6 +110,12 @@ class Replay:
     def _flush(self) -> None:
         if not self._pending:
             return
+        known = [rows for rows in (self._storage, *self._pending) if rows and rows.action_masks is not None]
+        if known:  # rows that came without masks allow every action
+            width = known[0].action_masks.shape[1]
+            self._pending = [_masked(rows, width, lambda masks: masks) for rows in self._pending]
+            if self._storage:
+                self._storage = _masked(self._storage, width, lambda masks: _tensor(masks, self._device))
         joined = map_leaves(lambda *leaves: np.concatenate(leaves)[-self._capacity :], *self._pending)
         new = map_leaves(lambda leaf: _tensor(leaf, self._device), joined)
         self._pending.clear()
@@ -129,6 +129,11 @@ class Replay:
         map_leaves(lambda leaf, rows: leaf.index_copy_(0, slots, rows.to(leaf.dtype)), storage, new)
         self._storage = storage
         self._n_written += count
+
+
+def _masked(rows: Transitions, width: int, convert: Callable[[np.ndarray], Any]) -> Transitions:
+    absent = [name for name in MASKS if getattr(rows, name) is None]
+    return rows._replace(**{name: convert(np.ones((len(rows.actions), width), bool)) for name in absent})
 
 
 def _grown(old: Tensor, rows: Tensor, length: int) -> Tensor:

@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 from dualrl_plugins.data.conform import as_box
 from dualrl_plugins.data.episodes import close
-from dualrl_plugins.data.fields import Field, Fields, map_field
+from dualrl_plugins.data.fields import Field, Fields, map_leaves
 
 
 class DictRows(dict):
@@ -27,7 +27,7 @@ def allocate(space: spaces.Space, n_rows: int) -> Field:
 
 def as_rows(batch: Any) -> Field:
     """A batch as a field: for a Tuple space, its parts become columns."""
-    return map_field(
+    return map_leaves(
         lambda part: np.column_stack(part) if isinstance(part, tuple) else np.asarray(part), batch
     )
 
@@ -46,6 +46,6 @@ def unweave(streams: Fields, times: np.ndarray, usable: np.ndarray) -> Fields:
     """
     envs, places = np.nonzero(usable.T)
     rows = times[places], envs
-    fields = {name: map_field(lambda array: array[rows], stream) for name, stream in streams.items()}
+    fields = {name: map_leaves(lambda array: array[rows], stream) for name, stream in streams.items()}
     close(fields, np.flatnonzero(np.diff(envs)))
     return fields

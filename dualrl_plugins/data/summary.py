@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from dualrl_plugins.core.spaces import Indexer, is_finite
-from dualrl_plugins.data.conform import choose_space
+from dualrl_plugins.core.spaces import SPACES, Indexer, is_finite
 from dualrl_plugins.data.dataset import AMBIGUOUS, Dataset
 from dualrl_plugins.data.fields import leaves, rows_where
 
@@ -29,14 +28,14 @@ class Summary:
 def summarize(dataset: Dataset) -> Summary:
     """Size, spaces, episodes, returns, coverage and suspicious signs. Ambiguous data is accepted."""
     observed = [field for field in (dataset.observations, dataset.next_observations) if field is not None]
-    observation_space = choose_space(None, dataset.observation_space, observed, bounded=False)
-    action_space = choose_space(None, dataset.action_space, [dataset.actions], bounded=True)
+    observation_space, action_space = dataset.spaces()
     fields = (*observed, dataset.actions, dataset.rewards, dataset.costs)
     size = sum(array.nbytes for field in fields if field is not None for _, array in leaves(field))
+    notes = [" (inferred)" * (name in dataset.inferred_spaces) for name in SPACES]
     facts = {
         "Steps": f"{len(dataset):,} ({size / 2**20:,.1f} MiB)",
-        "Observations": f"{observation_space}{' (inferred)' * (dataset.observation_space is None)}",
-        "Actions": f"{action_space}{' (inferred)' * (dataset.action_space is None)}",
+        "Observations": f"{observation_space}{notes[0]}",
+        "Actions": f"{action_space}{notes[1]}",
         "Rewards": "none" if dataset.rewards is None else _spread(dataset.rewards),
     }
     if dataset.costs is not None:

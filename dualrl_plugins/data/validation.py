@@ -1,10 +1,20 @@
 """The checks that every dataset passes, wherever it came from."""
 
+from dualrl_plugins.core.spaces import is_finite
 from dualrl_plugins.data.conform import conform
 from dualrl_plugins.data.episodes import flags
-from dualrl_plugins.data.fields import Fields, as_field, as_flags, as_reals, check_lengths, row_shapes
+from dualrl_plugins.data.fields import (
+    Fields,
+    as_field,
+    as_flags,
+    as_reals,
+    check_lengths,
+    refuse_rows,
+    row_shapes,
+)
+from dualrl_plugins.data.inference import OBSERVED, infer_action_space, inferred_names
+from dualrl_plugins.data.masks import as_masks, check_masks
 
-OBSERVED = ("observations", "next_observations", "initial_observations")
 PER_ROW = {
     "observations": as_field,
     "actions": as_field,
@@ -13,6 +23,9 @@ PER_ROW = {
     "terminations": as_flags,
     "truncations": as_flags,
     "costs": lambda name, values: as_reals(name, values, max_axes=2),
+    "action_masks": as_masks,
+    "next_action_masks": as_masks,
+    "propensities": as_reals,
     "dropped_rewards": as_reals,  # at a row whose successor was dropped, that successor's reward
 }
 
@@ -32,11 +45,26 @@ def validate(fields: Fields) -> None:
         check_lengths({"initial_observations": fields["initial_observations"]})
     if "action_space" in fields:
         fields["actions"] = conform("actions", fields["actions"], fields["action_space"])
+    stated = "observation_space" not in inferred_names(fields)
     for name in filter(fields.__contains__, OBSERVED):
         if "observation_space" in fields:
-            fields[name] = conform(name, fields[name], fields["observation_space"])
+            fields[name] = conform(name, fields[name], fields["observation_space"], stated)
         shapes, expected = row_shapes(fields[name]), row_shapes(fields["observations"])
         if shapes != expected:
             raise ValueError(f"{name} has rows of shape {shapes}, but observations has {expected}.")
     if fields.keys() & {"terminations", "truncations", "next_observations"}:
         fields["terminations"], fields["truncations"] = flags(fields)
+    if "next_action_masks" in fields and "action_masks" not in fields:
+        raise ValueError("The data has next_action_masks, but no action_masks.")
+    if fields.keys() & {"action_masks", "propensities"}:
+        _check_choices(fields)
+
+
+def _check_choices(fields: Fields) -> None:
+    space = fields["action_space"] if "action_space" in fields else infer_action_space(fields)
+    if "action_masks" in fields:
+        check_masks(fields, space)
+    if "propensities" in fields:
+        most = 1 + 1e-6 if is_finite(space) else float("inf")  # a continuous action's is a density
+        fault = "is not a probability above 0"
+        refuse_rows("propensities", fields["propensities"], lambda p: (p <= 0) | (p > most), fault)

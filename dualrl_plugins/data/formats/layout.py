@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dualrl_plugins.data.episodes import Doubt
+from dualrl_plugins.data.episodes import TimeoutAmbiguity
 from dualrl_plugins.data.fields import Fields, as_flags, check_lengths
 
 ALIASES = {
@@ -17,6 +17,9 @@ ALIASES = {
     "truncations": "truncation truncated timeout timed_out",
     "dones": "done",
     "costs": "cost",
+    "action_masks": "action_mask",
+    "next_action_masks": "next_action_mask",
+    "propensities": "propensity propensities propensity_score pscore",
     "episode_starts": "episode_start",
     "episodes": "episode episode_id episode_index episode_number ep eps_id trajectory trajectory_id traj_id",
     "steps": "step step_id step_index timestep t",
@@ -79,13 +82,13 @@ def mark_episodes(fields: Fields) -> Fields:
     if terminations is None and ends is not None:
         terminations = ends if dones is None else dones
         if truncations is None:
-            doubt = Doubt.MIXED_IN if starts is None or terminations.any() else None
+            doubt = TimeoutAmbiguity.MIXED_IN if starts is None or terminations.any() else None
         else:
             terminations = terminations & ~truncations
     if ends is not None and terminations is not None:
         cut_short = (ends if dones is None else ends | dones) & ~terminations
         truncations = cut_short if truncations is None else truncations | cut_short
     elif truncations is None:
-        doubt = Doubt.UNMARKED
-    fields.update(terminations=terminations, truncations=truncations, doubt=doubt)
+        doubt = TimeoutAmbiguity.UNMARKED
+    fields.update(terminations=terminations, truncations=truncations, ambiguity=doubt)
     return fields

@@ -4,6 +4,7 @@ import math
 import re
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ from gymnasium import spaces
 from dualrl_plugins.core.extras import import_extra
 from dualrl_plugins.data.conform import as_box
 from dualrl_plugins.data.episodes import first_rows
-from dualrl_plugins.data.fields import Field, Fields, check_lengths, join, leaves, take
+from dualrl_plugins.data.fields import DataWarning, Field, Fields, check_lengths, join, leaves, take
 from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.rows import as_rows, from_rows
 
@@ -53,15 +54,31 @@ def read(folder: Path) -> Fields:
             # Minari would import and build whatever env the dataset names.
             raise RefusedError(f"{folder} does not state its spaces, and code that it names is never run.")
         storage = storage_class.read(folder)
-        row_bytes = 3 * _row_bytes(storage.observation_space) + 2 * _row_bytes(storage.action_space)
+        observation_space = _without_text(storage.observation_space, folder)
+        row_bytes = 3 * _row_bytes(observation_space) + 2 * _row_bytes(storage.action_space)
         check_fits(folder, {"total_steps": int(storage.total_steps) * row_bytes})
         raw_episodes = list(storage.get_episodes(range(storage.total_episodes)))
     if not raw_episodes:
         raise ValueError(f"The dataset is empty: {folder} has no episodes.")
-    episodes = [_as_steps(episode) for episode in raw_episodes]
+    episodes = [_as_steps(episode, observation_space) for episode in raw_episodes]
     names = [name for name in episodes[0] if all(name in episode for episode in episodes)]
     fields = {name: join([episode[name] for episode in episodes], name) for name in names}
-    return fields | {"observation_space": storage.observation_space, "action_space": storage.action_space}
+    return fields | {"observation_space": observation_space, "action_space": storage.action_space}
+
+
+def _without_text(space: spaces.Space, folder: Path) -> spaces.Space:
+    if not isinstance(space, spaces.Dict):
+        return space
+    if texts := [key for key, part in space.items() if isinstance(part, spaces.Text)]:
+        message = f"Left out the text in the observations of {folder}: {', '.join(texts)}."
+        warnings.warn(message, DataWarning, stacklevel=2)
+    return spaces.Dict([(key, _without_text(space[key], folder)) for key in space if key not in texts])
+
+
+def _within(space: spaces.Space, batch: Any) -> Any:
+    if not isinstance(space, spaces.Dict):
+        return batch
+    return {key: _within(part, batch[key]) for key, part in space.items()}
 
 
 def _row_bytes(space: spaces.Space) -> int:
@@ -74,8 +91,8 @@ def _row_bytes(space: spaces.Space) -> int:
     return math.prod(low.shape) * dtype.itemsize
 
 
-def _as_steps(episode: dict[str, Any]) -> Fields:
-    observations, where = as_rows(episode["observations"]), f"episode {episode['id']}'s"
+def _as_steps(episode: dict[str, Any], space: spaces.Space) -> Fields:
+    observations, where = as_rows(_within(space, episode["observations"])), f"episode {episode['id']}'s"
     steps = {name: as_rows(episode[name]) for name in ("actions", "rewards", "terminations", "truncations")}
     check_lengths({f"{where} {name}": field for name, field in steps.items()})
     length = len(steps["rewards"])
@@ -87,8 +104,16 @@ def _as_steps(episode: dict[str, Any]) -> Fields:
     steps["truncations"] = np.append(
         steps["truncations"][:-1], steps["truncations"][-1] or not steps["terminations"][-1]
     )
-    if "cost" in (episode.get("infos") or {}):
-        steps["costs"] = np.asarray(episode["infos"]["cost"])[-length:]  # the reset's info may come first
+    infos = episode.get("infos") or {}
+    if "cost" in infos:
+        steps["costs"] = np.asarray(infos["cost"])[-length:]  # the reset's info may come first
+    if len(infos.get("action_masks", ())) == length + 1:
+        steps["action_masks"], steps["next_action_masks"] = (
+            infos["action_masks"][:-1],
+            infos["action_masks"][1:],
+        )
+    if "propensity" in infos:
+        steps["propensities"] = np.asarray(infos["propensity"])[-length:]
     steps["observations"] = take(observations, slice(-1))
     steps["next_observations"] = take(observations, slice(1, None))
     return steps
@@ -97,13 +122,23 @@ def _as_steps(episode: dict[str, Any]) -> Fields:
 def write(dataset_id: str, dataset: Dataset) -> Path:
     """Build the dataset beside its place and move it there, so that a crash leaves no half of one."""
     minari = import_extra("minari", "data")
-    if not is_id(dataset_id):
-        raise ValueError(f"A Minari id looks like 'cartpole/expert-v0', and {dataset_id!r} does not.")
+    namespaces = import_extra("minari.namespace", "data")
+    try:
+        namespace = import_extra("minari.dataset.minari_dataset", "data").parse_dataset_id(dataset_id)[0]
+        if namespace is not None:
+            namespaces.validate_namespace(namespace)
+    except ValueError, TypeError:
+        raise ValueError(
+            f"Minari cannot read the id {dataset_id!r}. One looks like 'cartpole/expert-v0', and its "
+            "namespace has two characters or more."
+        ) from None
     if not dataset.n_episodes or dataset.rewards is None:
         raise ValueError("Minari holds episodes with rewards, and this dataset is not such. Use `save`.")
     folder = _folder_of(dataset_id)
     if folder.exists():
         raise FileExistsError(f"The Minari dataset {dataset_id} exists at {folder}. Choose a new version.")
+    if namespace is not None and namespace not in namespaces.list_local_namespaces():
+        namespaces.create_namespace(namespace)
     folder.parent.mkdir(parents=True, exist_ok=True)
     partial = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
     try:
@@ -137,6 +172,8 @@ def _episode(dataset: Any, rows: slice) -> dict[str, Field]:
         "terminations": terminations,
         "truncations": truncations,
     }
-    if dataset.costs is not None:
-        episode["infos"] = {"cost": np.insert(dataset.costs[rows], 0, 0, axis=0)}
-    return episode
+    paid = {"cost": dataset.costs, "propensity": dataset.propensities}
+    infos = {key: np.insert(array[rows], 0, 0, axis=0) for key, array in paid.items() if array is not None}
+    if dataset.action_masks is not None:
+        infos["action_masks"] = np.vstack([dataset.action_masks[rows], dataset.next_action_masks[rows][-1]])
+    return episode | {"infos": infos} if infos else episode

@@ -10,15 +10,15 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from dualrl_plugins.core.files import atomic_write
-from dualrl_plugins.core.spaces import space_from_json, space_to_json
-from dualrl_plugins.data.episodes import Doubt
+from dualrl_plugins.core.spaces import SPACES, is_finite, space_from_json, space_to_json
+from dualrl_plugins.data.episodes import TimeoutAmbiguity
 from dualrl_plugins.data.fields import Field, Fields, as_flags, count_rows, leaves, take
 from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.formats.layout import array_field, gather, mark_episodes, nest
+from dualrl_plugins.data.inference import own_space
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 HEADER = "dualrl"  # the key of a JSON string with the version and all that is not an array
-SPACES = ("observation_space", "action_space")
 
 
 def write(path: Path, fields: Fields) -> None:
@@ -46,13 +46,23 @@ def read(path: Path) -> Fields:
         if HEADER in keys:
             header = _parse_header(path, str(_read_arrays(path, archive, [HEADER])[HEADER]))
             keys.remove(HEADER)
-            return _rename_keys(nest(_read_arrays(path, archive, keys)), unquote) | header
+            fields = _rename_keys(nest(_read_arrays(path, archive, keys)), unquote) | header
+            return {"inferred_spaces": _seem_inferred(fields)} | fields
         arrays = _read_arrays(path, archive, [key for key in keys if array_field(key) or key == "indices"])
     fields = gather(arrays, keys)
     indices = fields.pop("indices", None)
     return (
         _from_imitation(fields, indices) if indices is not None and "acts" in keys else mark_episodes(fields)
     )
+
+
+def _seem_inferred(fields: Fields) -> tuple[str, ...]:
+    """Version 1 did not record which bounds were inferred: they are those that inference gives again."""
+    if "inferred_spaces" in fields:
+        return ()
+    bare = {name: value for name, value in fields.items() if name not in SPACES}
+    bounded = [name for name in SPACES if name in fields and not is_finite(fields[name])]
+    return tuple(name for name in bounded if own_space(bare, name) == fields[name])
 
 
 def _read_arrays(path: Path, archive: zipfile.ZipFile, keys: list[str]) -> dict[str, np.ndarray]:
@@ -96,8 +106,10 @@ def _parse_header(path: Path, text: str) -> Fields:
             f"{path} has format version {header['version']}, and this dualrl-plugins reads up to "
             f"{FORMAT_VERSION}. Upgrade the package."
         )
+    ambiguity = header.get("ambiguity", header.get("doubt"))  # its name in version 1
     return {
-        "doubt": Doubt(header["doubt"]) if "doubt" in header else None,
+        "ambiguity": ambiguity and TimeoutAmbiguity(ambiguity),
+        **({"inferred_spaces": tuple(header.get("inferred_spaces", ()))} if header["version"] > 1 else {}),
         "dropped_rows": int(header.get("dropped_rows", 0)),
         **{name: space_from_json(header[name]) for name in SPACES if name in header},
     }
@@ -125,5 +137,5 @@ def _from_imitation(fields: Fields, indices: np.ndarray) -> Fields:
         "next_observations": take(observations, rows + 1),
         "terminations": terminations,
         "truncations": truncations,
-        "doubt": Doubt.MIXED_IN,
+        "ambiguity": TimeoutAmbiguity.MIXED_IN,
     }

@@ -57,7 +57,7 @@ def _cut_at_gaps(fields: Fields, starts: np.ndarray, steps: np.ndarray) -> None:
     if not (strides[inside] == 1).any() or (steps != steps.round()).any():
         return  # a clock, not a counter
     gaps = np.flatnonzero(inside & (strides > 1))
-    if len(gaps) and fields["doubt"]:
+    if len(gaps) and fields["ambiguity"]:
         raise ValueError(
             f"steps, row {gaps[0] + 1}: step {steps[gaps[0] + 1]} follows step {steps[gaps[0]]}. With steps "
             "missing, a time limit cannot tell time-outs from terminations: add a 'terminated' column."

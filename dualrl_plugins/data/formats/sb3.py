@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from dualrl_plugins.data.episodes import Doubt
+from dualrl_plugins.data.episodes import TimeoutAmbiguity
 from dualrl_plugins.data.fields import Fields, take
 from dualrl_plugins.data.rows import unweave
 
@@ -43,7 +43,7 @@ def read_replay_buffer(buffer: Any) -> Fields:
     return fields | {
         "observation_space": buffer.observation_space,
         "action_space": buffer.action_space,
-        "doubt": None if buffer.handle_timeout_termination else Doubt.MIXED_IN,
+        "ambiguity": None if buffer.handle_timeout_termination else TimeoutAmbiguity.MIXED_IN,
         "dropped_rows": int(np.count_nonzero(~usable)),
     }
 

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import MinariStorage
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from dualrl_plugins import Dataset
@@ -260,3 +261,26 @@ class TestWrittenByMinari:
         path.write_text(json.dumps(metadata))
         with pytest.raises(ValueError, match="never run"):
             Dataset.load("lake-v0")
+
+
+@pytest.mark.parametrize("name", ["a/random-v0", "random", "../up-v0"])
+def test_an_id_that_minari_cannot_read_is_refused(log, name):
+    log.save_minari("pole/random-v0")
+    with pytest.raises(ValueError, match="cannot read the id"):
+        log.save_minari(name)
+    assert list(minari.list_local_datasets()) == ["pole/random-v0"]
+    assert minari.namespace.list_local_namespaces() == ["pole"]
+
+
+def test_text_in_minari_observations_is_left_out(tmp_path):
+    space = spaces.Dict(cell=spaces.Discrete(4), mission=spaces.Text(5))
+    episode = EpisodeBuffer(
+        observations={"cell": [0, 3], "mission": ["go", "go"]},
+        actions=[1],
+        rewards=[1.0],
+        terminations=[True],
+        truncations=[False],
+    )
+    MinariStorage.new(tmp_path / "data", space, spaces.Discrete(2)).update_episodes([episode])
+    with pytest.warns(UserWarning, match="text .*: mission"):
+        assert Dataset.load(tmp_path).next_observations == {"cell": [3]}

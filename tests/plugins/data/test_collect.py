@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize, VecTransposeImage
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize, VecTransposeImage
 
 from dualrl_plugins import Dataset, TabularMDP
 
@@ -143,3 +143,10 @@ def test_buffer_that_keeps_no_time_outs_needs_the_env(shared_memory):
     assert not data.terminations.any()
     np.testing.assert_array_equal(data.next_observations, data.observations + 1)
     assert len(data) + data.dropped_rows == 10 - shared_memory
+
+
+def test_frames_stacked_over_a_normaliser_are_kept_raw(assert_same):
+    def collect(wrap):
+        return Dataset.collect(VecFrameStack(wrap(make_vec_env("CartPole-v1", 2)), 2), n_steps=100)
+
+    assert_same(collect(VecNormalize), collect(lambda env: env))
