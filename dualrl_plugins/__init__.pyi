@@ -14,6 +14,9 @@ from .evaluation.estimate import estimate_return as estimate_return
 from .evaluation.interval import ReturnEstimate as ReturnEstimate
 from .interfaces.model import Context as Context
 from .interfaces.model import Model as Model
+from .interfaces.objective import Batch as Batch
+from .interfaces.objective import Networks as Networks
+from .interfaces.objective import Objective as Objective
 from .interfaces.planner import Planner as Planner
 from .interfaces.simulator import Simulator as Simulator
 from .interfaces.simulator import Step as Step
@@ -23,7 +26,7 @@ from .interfaces.solver import Losses as Losses
 from .models.dirichlet import Dirichlet as Dirichlet
 from .models.ensemble import Ensemble as Ensemble
 from .nn.policies import NeuralPolicy as NeuralPolicy
-from .nn.policies import TabularPolicy as TabularPolicy
+from .nn.tabular_policy import TabularPolicy as TabularPolicy
 from .runs.saved import load_model as load_model
 from .runs.training import train as train
 from .solvers.backprop import Backprop as Backprop

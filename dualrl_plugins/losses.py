@@ -14,9 +14,11 @@ from torch import Tensor
 
 from dualrl_plugins.divergences.base import Divergence
 
+BISECTIONS = 14
+
 
 class Estimates(NamedTuple):
-    """The dual variables on a batch of (s, a). All but `start` have shape (batch,)."""
+    """The dual variables on a batch of (s, a). All but `start` have the batch as their last axis."""
 
     value: Tensor  # V(s)
     anchor: Tensor  # X(s, a)
@@ -25,9 +27,9 @@ class Estimates(NamedTuple):
 
 
 def dual_losses(
-    estimates: Estimates, weights: Tensor, mass: Tensor, *, follows_flow: bool
+    estimates: Estimates, weights: Tensor, mass: Tensor | float, *, follows_flow: bool
 ) -> tuple[Tensor, Tensor]:
-    """Two scalars, whose gradients are those of L through (s, a) and through s'.
+    """Two sums over the batch, whose gradients are those of L through (s, a) and through s'.
 
     `weights` is f*'((B - X)/α), and `mass` is d^O. L is linear in B given the weights, so a sampled s'
     is unbiased here as long as the weights come from its expectation. Unless the solver `follows_flow`,
@@ -36,8 +38,58 @@ def dual_losses(
     value, anchor, successor, start = estimates
     weighted = weights * mass
     if start is not None:
-        return start - weighted @ anchor, weighted @ successor
-    return mass @ value - weighted @ anchor, (weighted - mass if follows_flow else weighted) @ successor
+        total = (torch.ones_like(weights) * mass).sum(-1)
+        return total * start - (weighted * anchor).sum(-1), (weighted * successor).sum(-1)
+    onward = weighted - mass if follows_flow else weighted
+    return (mass * value - weighted * anchor).sum(-1), (onward * successor).sum(-1)
+
+
+def dual_metrics(found: dict[str, Tensor], divergence: Divergence, unit: Tensor) -> dict[str, Tensor]:
+    """A batch's figures, in units of reward. L is telescoped, with α·f*(y) = w·α·y - α·f(w)."""
+    values, successor, errors, alpha = (found[name] for name in ("value", "successor", "errors", "alpha"))
+    weights = found["weights"].clamp(min=0)
+    penalty = divergence.penalty(weights)
+    return {
+        "objective": unit * (values - successor + weights * errors - alpha * penalty),
+        "alpha": unit * alpha,
+        "divergence": penalty,
+        "effective_sample_size": weights.mean(-1) ** 2 / weights.square().mean(-1).clamp(min=1e-30),
+        "bellman_error": (unit * errors).square().mean(-1).sqrt(),
+    }
+
+
+def regression_loss(predictions: Tensor, targets: Tensor) -> Tensor:
+    return (predictions - targets).square().mean(-1)
+
+
+def expectile_loss(errors: Tensor, expectile: Tensor) -> Tensor:
+    """E[|τ - 1(u < 0)|·u²], which is least where what `errors` subtracts is the τ-expectile."""
+    return (torch.where(errors < 0, 1 - expectile, expectile) * errors.square()).mean(-1)
+
+
+def spread(members: Tensor) -> Tensor:
+    """The standard deviation over the first axis, and 0 for a lone member."""
+    return ((members - members.mean(0)).square().sum(0) / max(len(members) - 1, 1) + 1e-24).sqrt()
+
+
+def policy_ratios(y: Tensor, behaviour: Tensor, weighting: Weighting) -> tuple[Tensor, Tensor]:
+    """π/μ for the π that maximises E_π[y] - D_f(π ‖ μ) over the last axis, and the ν in π/μ = w(y - ν).
+
+    The cap of `weighting` must let any action of `behaviour` take all of the mass.
+    """
+    y = y.where(behaviour > 0, -torch.inf)
+    top = y.amax(-1, keepdim=True)
+    y, low, width = y - top, torch.full_like(top, -weighting.highest), weighting.highest
+
+    def mass(shift: Tensor) -> Tensor:
+        return (behaviour * weighting(y - shift)).sum(-1, keepdim=True)
+
+    for _ in range(BISECTIONS):
+        width /= 2
+        low = low.add(mass(low + width) > 1, alpha=width)
+    above, below = mass(low), mass(low + width)
+    shift = low + width * ((above - 1) / (above - below).clamp(min=1e-12)).clamp(0, 1)
+    return weighting(y - shift) / mass(shift), (top + shift).squeeze(-1)
 
 
 def soft_value(action_values: Tensor, log_policy: Tensor, entropy: float) -> Tensor:

@@ -5,4 +5,9 @@ from .dual.imitation import ILQ as ILQ
 from .model_based.cdpo import CDPO as CDPO
 from .model_based.hucrl import HUCRL as HUCRL
 from .model_based.psrl import PSRL as PSRL
+from .networks.agent import agent_for as agent_for
+from .networks.baselines import BC as BC
+from .networks.baselines import IQL as IQL
+from .networks.baselines import ReBRAC as ReBRAC
+from .networks.stacking import learn_together as learn_together
 from .options import Options as Options

@@ -24,7 +24,9 @@ from dualrl_plugins.data.replay import Replay
 from dualrl_plugins.evaluation.estimate import check_dataset, estimate_return
 from dualrl_plugins.evaluation.interval import ReturnEstimate
 from dualrl_plugins.nn.export import export_policy
-from dualrl_plugins.nn.policies import POLICIES, NeuralPolicy, TabularPolicy, as_batch
+from dualrl_plugins.nn.policies import POLICIES, NeuralPolicy
+from dualrl_plugins.nn.policy import as_batch
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 
 DatasetSource = Dataset | str | os.PathLike[str]
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from dualrl_agents import environments, settings
+from dualrl_agents import environments, migrations, settings
 from dualrl_agents.options import IdleSetting
 from dualrl_plugins.core import archive, registry
 from dualrl_plugins.core.spaces import SPACES, space_from_json, space_to_json
@@ -60,6 +60,8 @@ def load[A: "Agent"](
     saved = archive.read(location)
     with _blaming(location, MALFORMED):
         cls = _agent_class(cls, saved, location)
+        if saved["format_version"] == 1:
+            migrations.upgrade_settings(saved)
         stored, policy = saved["settings"], saved["policy_class"]
         known = {"seed", "online", *(field.name for field in dataclasses.fields(cls.options_class))}
         # RL Zoo passes placeholders for settings that only other algorithms have, and a zero learning rate.
@@ -67,6 +69,8 @@ def load[A: "Agent"](
         if replaced.get("learning_rate") == 0:
             del replaced["learning_rate"]
         overrides = replaced | {name: value for name, value in overrides.items() if name != "force_reset"}
+        if overrides.get("policy_kwargs") and "net_arch" in (layers := stored["policy_kwargs"] or {}):
+            overrides["policy_kwargs"] = {"net_arch": layers["net_arch"]} | overrides["policy_kwargs"]
         if dataset is not None:
             overrides["dataset"] = dataset
         spaces: dict[str, Any] = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
@@ -80,6 +84,8 @@ def load[A: "Agent"](
                 kept[name] = Dataset(**fields, **spaces)
     agent = _build(cls, policy, env, kept | spaces | {"_inferred_spaces": inferred}, overrides)
     with _blaming(location, (*MALFORMED, ValueError)):
+        if saved["format_version"] == 1:
+            migrations.upgrade_state(saved, agent)
         _restore(agent, saved)
     now = stored_settings(agent)
     if any(now.get(name) != stored.get(name) for name in overrides.keys() - {"seed", "online"}):

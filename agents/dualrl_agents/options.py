@@ -18,6 +18,8 @@ class IdleSetting(ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    allows_undiscounted = False  # whether gamma may be 1
+
     gamma: float = 0.99
     """The discount."""
     learning_rate: float | Callable[[float], float] | None = None
@@ -30,7 +32,7 @@ class Options:
     """`net_arch`, `activation_fn`, `features_extractor_class` and `features_extractor_kwargs`."""
 
     def __post_init__(self) -> None:
-        check_gamma(self.gamma)
+        check_gamma(self.gamma, allow_one=self.allows_undiscounted)
         self.check_counts("batch_size", "buffer_size")
         if self.learning_rate is not None and not any(Schedule("learning_rate", self.learning_rate).values):
             raise ValueError("learning_rate must be above 0.")

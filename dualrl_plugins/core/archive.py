@@ -14,7 +14,7 @@ import torch
 
 from dualrl_plugins.core.files import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DESCRIPTION, TENSORS = "agent.json", "tensors.safetensors"
 UNREADABLE = (
     *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),

@@ -28,6 +28,11 @@ def dualrl_solvers() -> Factories | None:
 
 
 @hookspec
+def dualrl_objectives() -> Factories | None:
+    """`Objective` classes. Each also becomes an agent of the same name."""
+
+
+@hookspec
 def dualrl_agents() -> Factories | None:
     """Factories of Stable-Baselines3 algorithms, called as `factory(policy, env, **settings)`."""
 

@@ -3,9 +3,9 @@
 import functools
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ import pluggy
 from dualrl_plugins.core import hookspecs
 from dualrl_plugins.core.hookspecs import Factory
 
-KINDS = ("divergence", "model", "solver", "agent", "logger")
+KINDS = ("divergence", "model", "solver", "objective", "agent", "logger")
 T = TypeVar("T")
 
 
@@ -82,6 +82,14 @@ class Host:
                 plugin = self._plugins[hook.plugin_name]
                 with self._reporting(plugin):
                     found += _as_parts(kind, hook.function() or {}, plugin)
+            if kind == "agent":  # one that hosts an objective is missing wherever the objective's plugin is
+                owners: dict[Any, Plugin] = {part.factory: part.plugin for part in self.parts("objective")}
+                found = [
+                    replace(
+                        part, plugin=owners.get(getattr(part.factory, "objective_class", None), part.plugin)
+                    )
+                    for part in found
+                ]
             self._parts[kind] = found
         return self._parts[kind]
 
@@ -94,6 +102,14 @@ class Host:
             failed = "".join(f" The plugin {plugin} failed: {why}." for plugin, why in self.failures)
             raise PluginLookupError(f"Unknown {kind} {name!r}. Known: {', '.join(self.names(kind))}.{failed}")
         return claims[0]
+
+    def derive(self, kind: str, make: Callable[[Any], Factory]) -> dict[str, Factory]:
+        """`make` of each part of a kind, by name. A part that it fails on is reported, and left out."""
+        derived = {}
+        for name in self.names(kind):
+            with self._reporting(next(part.plugin for part in self.parts(kind) if part.name == name)):
+                derived[name] = make(self.find(kind, name).factory)
+        return derived
 
     def names(self, kind: str) -> list[str]:
         return sorted({part.name for part in self.parts(kind)})
@@ -158,7 +174,7 @@ def get(kind: str, name: str) -> Factory:
 
 
 def available(kind: str) -> list[str]:
-    """The registered names of one kind: divergence, model, solver, agent or logger."""
+    """The registered names of one kind: divergence, model, solver, objective, agent or logger."""
     return host().names(kind)
 
 

@@ -138,10 +138,10 @@ class Indexer:
         else:
             parts: Any = space if isinstance(space, spaces.Tuple) else [space]
             sizes, starts = np.array([[part.n, part.start] for part in parts]).T
-        self._sizes, self.starts = tuple(sizes.tolist()), starts.astype(np.int64)
+        self.sizes, self.starts = tuple(sizes.tolist()), starts.astype(np.int64)
         self._is_scalar = isinstance(space, spaces.Discrete)
-        self.size = math.prod(self._sizes)
-        self.strides = [math.prod(self._sizes[axis + 1 :]) for axis in range(len(sizes))]
+        self.size = math.prod(self.sizes)
+        self.strides = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(sizes))]
 
     def __call__(self, elements: Any) -> np.ndarray:
         """The row of each element. Raises `ValueError` for one outside the space."""
@@ -152,11 +152,11 @@ class Indexer:
                 return np.array([row])
         offsets = array[..., None] if self._is_scalar else array
         try:
-            return np.ravel_multi_index(tuple((offsets - self.starts).T), self._sizes).T
+            return np.ravel_multi_index(tuple((offsets - self.starts).T), self.sizes).T
         except TypeError, ValueError:
             raise ValueError(f"{elements!r} is not in {self.space}.") from None
 
     def elements(self) -> np.ndarray:
         """Every element, in the order of their rows."""
-        grid = np.stack(np.unravel_index(np.arange(self.size), self._sizes), axis=-1) + self.starts
+        grid = np.stack(np.unravel_index(np.arange(self.size), self.sizes), axis=-1) + self.starts
         return grid[:, 0] if self._is_scalar else grid

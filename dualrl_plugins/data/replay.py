@@ -55,6 +55,7 @@ class Replay:
         self.n_offline = 0 if dataset is None else len(dataset)
         self._capacity, self._device = capacity, device
         self._n_written = 0
+        self.dataset = dataset
         self._pending: list[Transitions] = []
 
     def add(self, transitions: Transitions) -> None:

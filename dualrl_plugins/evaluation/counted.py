@@ -15,7 +15,7 @@ from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.evaluation.interval import Bounds, ReturnEstimate, margin, variance_of_mean
 from dualrl_plugins.evaluation.targets import Target
-from dualrl_plugins.nn.policies import TabularPolicy
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 from dualrl_plugins.tabular.empirical import Counts
 from dualrl_plugins.tabular.linalg.linear import discounted_sum, policy_chain
 

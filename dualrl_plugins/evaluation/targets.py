@@ -11,7 +11,8 @@ from gymnasium import spaces
 
 from dualrl_plugins.core.spaces import is_tabular
 from dualrl_plugins.data.fields import count_rows, in_chunks, take
-from dualrl_plugins.nn.policies import Policy, TabularPolicy, draw_rows
+from dualrl_plugins.nn.policy import Policy
+from dualrl_plugins.nn.tabular_policy import TabularPolicy, draw_rows
 from dualrl_plugins.tabular.validation import check_sums, check_table
 
 DRAWS = 4096  # for each state, from a model that can only be sampled

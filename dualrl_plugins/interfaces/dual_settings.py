@@ -1,4 +1,4 @@
-"""An agent's objective, with its settings resolved."""
+"""A dual objective on tables, with its settings resolved."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,4 @@ class DualSettings:
     entropy: float | None
     telescope: bool | None
     follows_flow: bool
-    extraction: str = "auto"
     budgets: tuple[float, ...] = ()
-
-    @property
-    def needs_starts(self) -> bool:
-        """Whether networks need start states."""
-        return self.telescope is False or bool(self.budgets)

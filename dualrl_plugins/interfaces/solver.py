@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
 
 class Losses(NamedTuple):
-    """Scalars whose gradients add up to the full gradient of an agent's objective."""
+    """Parts whose gradients add up to the full gradient of an objective. On networks, one for each run."""
 
     current: Tensor
     """The part that flows through V(s) and Q(s, a). On its own it gives the semi-gradient."""
@@ -16,6 +17,15 @@ class Losses(NamedTuple):
     """The part that flows through V(s')."""
     auxiliary: Tensor
     """What is learned beside the dual variable: the regressed backup and the policy."""
+
+    @classmethod
+    def of(
+        cls, current: Tensor | None = None, successor: Tensor | None = None, auxiliary: Tensor | None = None
+    ) -> Self:
+        """With zeros for the parts that are left out."""
+        parts = current, successor, auxiliary
+        zeros = torch.zeros_like(next(part for part in parts if part is not None))
+        return cls(*(zeros if part is None else part for part in parts))
 
 
 class DualProblem(ABC):
@@ -46,6 +56,12 @@ class DualSolver(ABC):
     A solver that drops or alters the gradient through V(s') finds policy ratios π/μ instead, and needs
     the start term telescoped.
     """
+    exact: ClassVar[bool] = False
+    """Whether it solves a table's program outright, and so can take α = 0 and budgets, but no networks."""
+    capturable: ClassVar[bool] = False
+    """Whether `step` keeps no state and reads no tensor back, so that a GPU may replay it."""
+    stackable: ClassVar[bool] = False
+    """Whether `step` only adds gradients up, so that stacked runs stay apart."""
 
     @abstractmethod
     def step(self, problem: DualProblem) -> None:

@@ -22,12 +22,15 @@ from dualrl_plugins.models.members import (
     Reference,
     disagreement,
     ending_logits,
+    layers_of,
+    make_members,
     noise_scale,
+    run_members,
     split,
 )
 from dualrl_plugins.models.units import Units
-from dualrl_plugins.nn.adam import Adam
-from dualrl_plugins.nn.stacked import StackedMLP, run_stack
+from dualrl_plugins.nn.adam import Adam, flatten
+from dualrl_plugins.nn.guard import LastGood
 
 LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.05
 AVERAGED_UPDATES = 50  # or a fifth of a long fit
@@ -94,8 +97,9 @@ class Ensemble(Model):
         size = spaces.flatdim(space)
         n_inputs = size + policy.actor.size
         hidden = [64 if n_inputs <= 10 else 192] * 3 if self.hidden is None else self.hidden
-        self.network = StackedMLP(self.n_members, [n_inputs, *hidden, 2 * (size + 1) + 1]).to(policy.device)
+        self.network = make_members(self.n_members, [n_inputs, *hidden, 2 * (size + 1) + 1]).to(policy.device)
         self._learner = copy.deepcopy(self.network)
+        self._weights = flatten(self.network.layers)
         self._adam = Adam(self._learner.parameters(), betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
         self._states, self._targets = Columns(size), Columns(size + 2)
         self._fitted = copy.deepcopy([self._states, self._targets])  # as they were at the last fit
@@ -144,18 +148,19 @@ class Ensemble(Model):
 
         A long fit keeps its best weights, and may stop early.
         """
-        rate, flat = self.context.rate(LEARNING_RATE), self.network.flat.data
+        rate, flat = self.context.rate(LEARNING_RATE), self._weights
+        last_good = LastGood(self._adam)
         best, least_error, waited = flat.clone(), math.inf, 0
         for done, batch in enumerate(self._batches(count)):
             self._adam.descend(self._loss(*batch), rate)
-            flat.lerp_(self._learner.flat.data, 1 / max(AVERAGED_UPDATES, done / 5))
+            flat.lerp_(self._adam.flat, 1 / max(AVERAGED_UPDATES, done / 5))
             if (count - done - 1) % CHECK_EVERY:
                 continue
             check, calibration = self._check()
             error = check.error
             if not error < BLOWN_UP:
-                self._learner.flat.data.copy_(flat.copy_(best))
-                self._adam.reset()
+                last_good.restore()
+                flat.copy_(best)
                 raise DivergenceError(
                     f"The ensemble blew up: its hold-out error is {error:.3g} standard deviations. It is "
                     "back at its last good weights, and the agent can be saved. Try a lower learning_rate."
@@ -179,7 +184,7 @@ class Ensemble(Model):
 
     def _loss(self, inputs: Tensor, targets: Tensor, ended: Tensor, weights: Tensor) -> Tensor:
         """Least squares, weighted by the inverse of the noise, which is itself fitted to |error|."""
-        means, raw_noise, logits = split(run_stack(self._learner.layers(), inputs))
+        means, raw_noise, logits = split(run_members(layers_of(self._learner), inputs))
         errors, noise = means - targets, noise_scale(raw_noise)
         losses = (
             errors.square() / (2 * (noise.detach() + WEIGHT_FLOOR))
@@ -203,14 +208,14 @@ class Ensemble(Model):
     def _check(self) -> tuple[Check, Tensor]:
         """The figures, and the factor for each target that makes ±noise cover 68% of held-out errors."""
         inputs, targets, _ = self._rows(self.held_out())
-        layers, size = self.network.layers(), targets.shape[2] - 1
-        means, raw_noise, _ = split(run_stack(layers, inputs))
+        layers, size = layers_of(self.network), targets.shape[2] - 1
+        means, raw_noise, _ = split(run_members(layers, inputs))
         errors, noise = means - targets, noise_scale(raw_noise)
         rows = inputs[:, :: math.ceil(self.n_members * inputs.shape[1] / MAX_HELD_OUT)]
         shift, rows = rows.shape[1] // 2, rows.flatten(0, 1)
         elsewhere = torch.cat([rows[:, :size].roll(shift, 0), rows[:, size:]], dim=1)
         here, there = (
-            split(run_stack(layers, x.expand(self.n_members, -1, -1)))[0] for x in (rows, elsewhere)
+            split(run_members(layers, x.expand(self.n_members, -1, -1)))[0] for x in (rows, elsewhere)
         )
         check = Check(
             error=float(errors.square().mean().sqrt()),
@@ -232,8 +237,8 @@ class Ensemble(Model):
     def state_dict(self) -> dict[str, Any]:
         self._tally()
         return {
-            "weights": self.network.flat,
-            "learner": self._learner.flat,
+            "weights": self._weights,
+            "learner": self._adam.flat,
             "adam": self._adam.state_dict(),
             "columns": [vars(columns) for columns in (self._states, self._targets, *self._fitted)],
             "calibration": self.calibration,
@@ -242,8 +247,8 @@ class Ensemble(Model):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._pending.clear()
-        self.network.load_state_dict({"flat": state["weights"]})
-        self._learner.load_state_dict({"flat": state["learner"]})
+        self._weights.copy_(state["weights"])
+        self._adam.flat.copy_(state["learner"])
         self._adam.load_state_dict(state["adam"])
         for columns, saved in zip(
             (self._states, self._targets, *self._fitted), state["columns"], strict=True

@@ -9,13 +9,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from dualrl_plugins.interfaces.simulator import Simulator, Step
-from dualrl_plugins.nn.stacked import run_stack
+from dualrl_plugins.nn.mlp import MLP, has_fast_bfloat16, run_layers
 
 if TYPE_CHECKING:
     from dualrl_plugins.models.ensemble import Ensemble
 
 Known = Callable[[Tensor, Tensor, Tensor], Any]
 MIN_NOISE = 1e-3
+
+
+def make_members(count: int, sizes: Sequence[int]) -> MLP:
+    network = MLP(sizes, _swish, count=count)
+    for weights, biases in zip(network.layers[::2], network.layers[1::2], strict=True):
+        torch.nn.init.normal_(weights, std=weights.shape[1] ** -0.5)
+        torch.nn.init.zeros_(biases)
+    return network
+
+
+def layers_of(network: MLP) -> list[Tensor]:
+    """In bfloat16 where that is faster. A model's noise is far coarser than its rounding."""
+    return [layer.bfloat16() if has_fast_bfloat16(layer.device) else layer for layer in network.layers]
+
+
+def run_members(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
+    return run_layers(layers, inputs, _swish).float()
+
+
+def _swish(x: Tensor) -> Tensor:
+    return functional.silu(x, inplace=not x.requires_grad)
 
 
 def split(outputs: Tensor) -> tuple[Tensor, ...]:
@@ -44,7 +65,7 @@ class EnsembleSimulator(Simulator):
 
     def __init__(self, ensemble: Ensemble, chosen: Sequence[int]) -> None:
         self.chosen = list(chosen)
-        self._layers = [layer.detach()[self.chosen] for layer in ensemble.network.layers()]
+        self._layers = [layer.detach()[self.chosen] for layer in layers_of(ensemble.network)]
         self._units, self._calibration = ensemble.units, ensemble.calibration
         self._reward, self._termination = ensemble.reward, ensemble.termination
 
@@ -86,7 +107,7 @@ class Members(EnsembleSimulator):
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         inputs = self._units.inputs(observations, actions)
-        means, *rest = split(run_stack(self._layers, inputs.view(self.n_models, -1, inputs.shape[1])))
+        means, *rest = split(run_members(self._layers, inputs.view(self.n_models, -1, inputs.shape[1])))
         return self._draw(observations, actions, [self._pool(means), *rest], generator)
 
     def _pool(self, values: Tensor) -> Tensor:
@@ -107,7 +128,7 @@ class Reference(EnsembleSimulator):
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
-        means, *rest = split(run_stack(self._layers, inputs))
+        means, *rest = split(run_members(self._layers, inputs))
         average = self._pool(means)
         following, rewards, ending, _ = self._draw(observations, actions, [average, *rest], generator)
         variances = disagreement(means, average)

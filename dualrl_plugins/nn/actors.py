@@ -1,119 +1,138 @@
-"""Policy networks. Inside them, a discrete action counts from 0 and a continuous one lies in [-1, 1]."""
+"""Policy heads: all that depends on the kind of action."""
 
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from dualrl_plugins.nn.mlp import MLP
+from dualrl_plugins.nn.critics import ContinuousCritic, Critic, DiscreteCritic
+from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
+from dualrl_plugins.nn.mlp import MLP, Activation
 
 LOG_STD_RANGE = (-5.0, 0.0)
-HALF_LOG_TWO_PI = math.log(2 * math.pi) / 2
+MIN_USED_SHARE = 0.25  # of the bounds. A log that uses less sets the range of actions itself
 
 
-class Categorical(NamedTuple):
-    log_probabilities: Tensor  # (batch, actions)
+class Actor(nn.Module):
+    """Maps features, of shape (batch, n) or (runs, batch, n), to a `Distribution` with `size` columns."""
 
-    def log_prob(self, actions: Tensor) -> Tensor:
-        return self.log_probabilities.gather(1, actions[:, None])[:, 0]
+    size: int
+    net: MLP
 
-    def sample(self, generator: torch.Generator) -> Tensor:
-        return torch.multinomial(self.log_probabilities.exp(), 1, generator=generator)[:, 0]
+    def forward(self, features: Tensor, masks: Tensor | None = None, **how: bool) -> Distribution:
+        """`how` goes to the `MLP`."""
+        raise NotImplementedError
 
-    def entropy(self) -> Tensor:
-        return -(self.log_probabilities.exp() * self.log_probabilities).sum(1)
+    def mode(self, features: Tensor, masks: Tensor | None = None) -> Tensor:
+        return self.forward(features, masks).mode()
 
+    def make_critic(
+        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool
+    ) -> Critic:
+        raise NotImplementedError
 
-class Gaussian(NamedTuple):
-    """Gaussian around tanh(`raw_mean`). Left unsquashed, so that actions at a bound have a density."""
-
-    raw_mean: Tensor  # (batch, dimensions)
-    log_std: Tensor  # (dimensions,)
-
-    def log_prob(self, actions: Tensor) -> Tensor:
-        squares = (actions - self.raw_mean.tanh()).square()
-        return squares @ (-0.5 * (-2 * self.log_std).exp()) - (self.log_std + HALF_LOG_TWO_PI).sum()
-
-    def sample(self, generator: torch.Generator) -> Tensor:
-        """A draw clipped to [-1, 1], differentiable as if it were not clipped."""
-        noise = torch.randn(self.raw_mean.shape, generator=generator, device=self.raw_mean.device)
-        draw = torch.addcmul(self.raw_mean.tanh(), noise, self.log_std.exp())
-        return draw + (draw.clamp(-1, 1) - draw).detach()
-
-    def entropy(self) -> Tensor:
-        return (self.log_std + HALF_LOG_TWO_PI + 0.5).sum().expand(len(self.raw_mean))
-
-    def saturation(self) -> Tensor:
-        """A penalty on means so far into tanh's flat ends that no other gradient could bring them back."""
-        return nn.functional.softshrink(self.raw_mean, 2.0).square().mean()
-
-
-class DiscreteActor(nn.Module):
-    def __init__(self, space: spaces.Discrete, sizes: Sequence[int], activation: Callable) -> None:
-        super().__init__()
-        self.size, self._start = int(space.n), int(space.start)
-        self.net = MLP([*sizes, self.size], activation, output_gain=0.1)
-
-    def forward(self, features: Tensor, **how: bool) -> Categorical:
-        return Categorical(self.net.forward(features, **how).log_softmax(1))
-
-    def mode(self, features: Tensor) -> Tensor:
-        return self.net.forward(features).argmax(1)
+    def fit(self, actions: Tensor) -> None:
+        """Suit the scaling to a log's actions, before any learning."""
 
     def from_env(self, actions: Tensor) -> Tensor:
-        return actions.long() - self._start
+        raise NotImplementedError
 
     def to_env(self, actions: Tensor) -> Tensor:
-        return actions + self._start if self._start else actions
+        raise NotImplementedError
 
 
-class ContinuousActor(nn.Module):
+class DiscreteActor(Actor):
+    """For Discrete and MultiDiscrete spaces."""
+
+    offsets: Tensor
+
+    def __init__(
+        self, space: spaces.Discrete | spaces.MultiDiscrete, sizes: Sequence[int], activation: Activation
+    ) -> None:
+        super().__init__()
+        counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).astype(np.int64)
+        self.size, self._shape = int(counts.sum()), space.shape or ()
+        self.sizes = tuple(counts.tolist()) if self._shape else None
+        self._dtype = getattr(torch, str(space.dtype))
+        self.net = MLP([*sizes, self.size], activation, output_gain=0.1)
+        offsets = np.ravel(space.start) - (counts.cumsum() - counts)  # from a column to the env's number
+        self.register_buffer("offsets", torch.tensor(offsets), persistent=False)
+
+    def forward(self, features: Tensor, masks: Tensor | None = None, **how: bool) -> Categorical:
+        return Categorical.of(self.net.forward(features, **how), self.sizes, masks)
+
+    def make_critic(
+        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool
+    ) -> Critic:
+        critic = DiscreteCritic([*sizes, self.size], activation, count, normalise)
+        critic.sizes = self.sizes
+        return critic
+
+    def from_env(self, actions: Tensor) -> Tensor:
+        return (actions.reshape(len(actions), -1) if self.sizes else actions).long() - self.offsets
+
+    def to_env(self, actions: Tensor) -> Tensor:
+        numbers = (actions + self.offsets).to(self._dtype)
+        return numbers if len(self._shape) < 2 else numbers.reshape(-1, *self._shape)
+
+
+class ContinuousActor(Actor):
     low: Tensor
     high: Tensor
     centre: Tensor
     radius: Tensor
 
-    def __init__(self, space: spaces.Box, sizes: Sequence[int], activation: Callable) -> None:
+    def __init__(self, space: spaces.Box, sizes: Sequence[int], activation: Activation) -> None:
         super().__init__()
         if not space.is_bounded() or not np.issubdtype(space.dtype, np.floating):
             raise ValueError(f"Continuous actions must be floats with finite bounds, not {space}.")
         self.size, self._shape = spaces.flatdim(space), space.shape
         self.net = MLP([*sizes, self.size], activation, output_gain=0.1)
-        self.log_std = nn.Parameter(torch.full((self.size,), -0.5))
+        self.log_std = nn.Parameter(torch.full((1, self.size), -0.5))
         low, high = torch.tensor(space.low).flatten(), torch.tensor(space.high).flatten()
-        bounds = {"low": low, "high": high, "centre": (high + low) / 2, "radius": (high - low) / 2}
-        for name, bound in bounds.items():
-            self.register_buffer(name, bound, persistent=False)
+        self.register_buffer("low", low, persistent=False)
+        self.register_buffer("high", high, persistent=False)
+        self.register_buffer("centre", high / 2 + low / 2)
+        self.register_buffer("radius", high / 2 - low / 2)
 
-    def forward(self, features: Tensor, **how: bool) -> Gaussian:
-        self.log_std.data.clamp_(*LOG_STD_RANGE)  # a projection, so that the gradient never dies
-        return Gaussian(self.net.forward(features, **how), self.log_std)
+    def forward(self, features: Tensor, masks: Tensor | None = None, **how: bool) -> Gaussian:
+        log_std = self.log_std
+        log_std.data.clamp_(*LOG_STD_RANGE)  # a projection, so that the gradient never dies
+        return Gaussian(
+            self.net.forward(features, **how), log_std if features.dim() == 2 else log_std[:, None]
+        )
 
-    def mode(self, features: Tensor) -> Tensor:
+    def mode(self, features: Tensor, masks: Tensor | None = None) -> Tensor:
         return self.net.forward(features).tanh()
+
+    def make_critic(
+        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool
+    ) -> Critic:
+        return ContinuousCritic([sizes[0] + self.size, *sizes[1:], 1], activation, count, normalise)
+
+    def fit(self, actions: Tensor) -> None:
+        low, high = actions.reshape(len(actions), -1).to(self.low.dtype).aminmax(dim=0)
+        narrow = high / 2 - low / 2 < MIN_USED_SHARE * self.radius
+        self.centre.copy_(torch.where(narrow, high / 2 + low / 2, self.centre))
+        self.radius.copy_(torch.where(narrow, high / 2 - low / 2, self.radius))
 
     def from_env(self, actions: Tensor) -> Tensor:
         offsets = actions.reshape(len(actions), -1) - self.centre
-        return (offsets / self.radius.clamp(min=1e-30)).float()
+        return (offsets / self.radius.where(self.radius > 0, 1.0)).float()
 
     def to_env(self, actions: Tensor) -> Tensor:
-        bounds: Any = self._buffers  # attribute access would double the cost
-        scaled = torch.addcmul(bounds["centre"], actions, bounds["radius"])
-        scaled = scaled.clamp(bounds["low"], bounds["high"])  # rounding can overshoot
+        scaled = (
+            torch.addcmul(self.centre, actions, self.radius).clamp(self.low, self.high).to(self.low.dtype)
+        )
         return scaled if len(self._shape) == 1 else scaled.reshape(-1, *self._shape)
 
 
-Actor = DiscreteActor | ContinuousActor
-
-
-def make_actor(space: spaces.Space, sizes: Sequence[int], activation: Callable = torch.relu) -> Actor:
+def make_actor(space: spaces.Space, sizes: Sequence[int], activation: Activation = torch.relu) -> Actor:
     """An actor whose input and hidden layers have the given `sizes`."""
-    if isinstance(space, spaces.Discrete):
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return DiscreteActor(space, sizes, activation)
     if isinstance(space, spaces.Box):
         return ContinuousActor(space, sizes, activation)
-    raise ValueError(f"Networks need a Discrete or a Box action space, not {space}.")
+    raise ValueError(f"Networks need a Discrete, MultiDiscrete or Box action space, not {space}.")

@@ -1,4 +1,4 @@
-"""Adam on explicit gradients."""
+"""Adam on one flat buffer."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,9 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+EPSILON = 1e-8
+
+
+def flatten(parameters: Sequence[Tensor]) -> Tensor:
+    """Move `parameters` into one vector, of which they become views."""
+    flat = torch.cat([parameter.detach().flatten() for parameter in parameters])
+    for parameter, part in zip(parameters, flat.split([p.numel() for p in parameters]), strict=True):
+        parameter.data = part.view_as(parameter)
+    return flat
+
 
 class Adam:
-    """Torch's fused Adam, less the per-step bookkeeping and slow first import of `torch.optim.Adam`."""
+    """A step is a few tensor operations however many parameters there are, and a CUDA graph can hold it.
+
+    The parameters must be on their device already.
+    """
 
     def __init__(
         self,
@@ -17,53 +30,46 @@ class Adam:
         weight_decay: float = 0.0,
     ) -> None:
         self.parameters = list(parameters)
-        self._betas, self._weight_decay = betas, weight_decay
-        # The kernel wants a count for each parameter. As views of one tensor, they advance in one call.
-        self._steps = torch.zeros(len(self.parameters), device=self.parameters[0].device)
-        self._state = {
-            "means": [torch.zeros_like(p) for p in self.parameters],
-            "squares": [torch.zeros_like(p) for p in self.parameters],
-            "steps": list(self._steps),
-        }
+        self.flat = flatten(self.parameters)
+        self.betas, self._weight_decay = betas, weight_decay
+        self.means, self.squares = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
+        self.corrections = self.flat.new_zeros(2)  # 1 - β^t, for each moment
+        self._ones, self._shares = self.flat.new_ones(2), self.flat.new_tensor([1 - beta for beta in betas])
+        self._first, self._second = self.corrections
+        self._scratch = torch.empty_like(self.flat)
 
     def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
         if not loss.requires_grad:
             return [torch.zeros_like(p) for p in self.parameters]
-        found = torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, allow_unused=True)
-        return [torch.zeros_like(p) if g is None else g for p, g in zip(self.parameters, found, strict=True)]
+        return torch.autograd.grad(loss, self.parameters, retain_graph=retain_graph, materialize_grads=True)
 
     @torch.no_grad()
-    def step(self, gradients: Sequence[Tensor], learning_rate: float) -> None:
-        self._steps.add_(1)
-        torch._fused_adamw_(
-            tuple(self.parameters),
-            [gradient.contiguous() for gradient in gradients],  # the fused kernel ignores strides
-            self._state["means"],
-            self._state["squares"],
-            [],
-            self._state["steps"],
-            amsgrad=False,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
-            lr=learning_rate,
-            weight_decay=self._weight_decay,
-            eps=1e-8,
-            maximize=False,
-        )
+    def step(self, gradients: Sequence[Tensor], rate: float | Tensor) -> None:
+        """A tensor `rate` holds one number, or one for each entry of `flat`."""
+        gradient = torch.cat([part.reshape(-1) for part in gradients], out=self._scratch)
+        self.corrections.lerp_(self._ones, self._shares)
+        self.means.lerp_(gradient, 1 - self.betas[0])
+        self.squares.lerp_(gradient.square_(), 1 - self.betas[1])
+        root = self._second.sqrt()
+        sizes = torch.sqrt(self.squares, out=self._scratch).add_(root, alpha=EPSILON)
+        if self._weight_decay:
+            self.flat.mul_(1 - rate * self._weight_decay)
+        self.flat.addcmul_(torch.div(self.means, sizes, out=sizes), root * rate / self._first, value=-1)
 
-    def descend(self, loss: Tensor, learning_rate: float) -> None:
-        self.step(self.gradients(loss), learning_rate)
+    def descend(self, loss: Tensor, rate: float | Tensor) -> None:
+        self.step(self.gradients(loss), rate)
 
-    def reset(self) -> None:
-        """Forget all past gradients."""
-        for tensors in self._state.values():
-            for tensor in tensors:
-                tensor.zero_()
+    def parts(self, vector: Tensor) -> list[Tensor]:
+        """Views of a vector like `flat`, in the parameters' shapes."""
+        pieces = vector.split([parameter.numel() for parameter in self.parameters])
+        return [piece.view_as(parameter) for piece, parameter in zip(pieces, self.parameters, strict=True)]
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state
+        moments = {"means": self.parts(self.means), "squares": self.parts(self.squares)}
+        return moments | {"corrections": self.corrections}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, tensors in self._state.items():
-            for tensor, saved in zip(tensors, state[name], strict=True):
-                tensor.copy_(saved)
+        self.corrections.copy_(state["corrections"])
+        for name in ("means", "squares"):
+            for part, saved in zip(self.parts(getattr(self, name)), state[name], strict=True):
+                part.copy_(saved)

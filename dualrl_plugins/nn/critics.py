@@ -1,64 +1,82 @@
-"""The action values that neural planners learn from imagined steps."""
+"""Networks that value states and actions. Layer norm bounds what they say off the data."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from dualrl_plugins.nn.actors import DiscreteActor
-from dualrl_plugins.nn.mlp import MLP
-
-RESCALE_RATE = 0.05
+from dualrl_plugins.nn.distributions import pick
+from dualrl_plugins.nn.mlp import MLP, Activation
 
 
-def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, trace: float) -> Tensor:
-    """G_t = r_t + γ_t·((1 - λ)·V(s_{t+1}) + λ·G_{t+1}), ending with G = V. All have shape (steps, batch)."""
-    returns = [values[-1]]
-    for reward, discount, value in reversed(list(zip(rewards, discounts, values, strict=True))):
-        returns.append(torch.addcmul(reward, discount, value.lerp(returns[-1], trace)))
-    return torch.stack(returns[:0:-1])
+class Members(nn.Module):
+    """`count` networks for each run, which all read the run's rows."""
 
-
-class Critic(nn.Module):
-    """Q(s, a) = `offset` + `scale`·network(s, a). Layer norm keeps it stable with no twin or target."""
-
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool) -> None:
         super().__init__()
-        self.discrete, size = isinstance(policy.actor, DiscreteActor), policy.actor.size
-        inputs, outputs = (policy.n_features, size) if self.discrete else (policy.n_features + size, 1)
-        self.net = MLP(
-            [inputs, *policy.net_arch, outputs], policy.activation, normalise=True, output_gain=0.1
+        self.net, self.count = (
+            MLP(sizes, activation, count=count, normalise=normalise, output_gain=0.1),
+            count,
         )
-        self.offset, self.scale = 0.0, 0.0
+
+    def rescale(self, factor: float, shift: float) -> None:
+        self.net.rescale(factor, shift)
+
+    def outputs(self, inputs: Tensor, *, frozen: bool = False) -> Tensor:
+        """From (runs, batch, inputs), or from each member's own inputs, to (count, runs, batch, outputs)."""
+        count, fast = self.count, not torch.is_inference_mode_enabled()  # readings keep full precision
+        if inputs.dim() == 3 and count == 1:
+            return self.net.forward(inputs, allow_bfloat16=fast, frozen=frozen).unsqueeze(0)
+        own = inputs.expand(count, *inputs.shape[-3:]).transpose(0, 1).flatten(0, 1)
+        return (
+            self.net.forward(own, allow_bfloat16=fast, frozen=frozen)
+            .unflatten(0, (-1, count))
+            .transpose(0, 1)
+        )
+
+
+class Value(Members):
+    """V(s), of shape (runs, batch)."""
+
+    def __init__(self, sizes: Sequence[int], activation: Activation, normalise: bool = True) -> None:
+        super().__init__([*sizes, 1], activation, 1, normalise)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.outputs(features).view(features.shape[:-1])
+
+
+class Critic(Members):
+    """Q(s, a), of shape (count, runs, batch). A `frozen` pass sends no gradient to the weights."""
 
     def forward(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
-        """The network's output for each row, which is of order 1."""
-        if self.discrete:
-            return self.net.forward(features, fast=True, frozen=frozen).gather(1, actions[:, None])[:, 0]
-        return self.net.forward(torch.cat([features, actions], dim=1), fast=True, frozen=frozen)[:, 0]
+        raise NotImplementedError
 
-    def values(self, features: Tensor, actions: Tensor) -> Tensor:
-        """Q in the env's reward units. Gradients reach the inputs only."""
-        return self.offset + self.scale * self.forward(features, actions, frozen=True)
 
-    def start(self, rewards: Tensor, discounts: Tensor) -> None:
-        """Begin at the value of earning the mean reward at every step."""
-        self.offset = float(rewards.mean() / (1 - discounts.mean()))
-        self.scale = float(rewards.std(correction=0) or rewards.mean().abs() or 1e-3)
+class ContinuousCritic(Critic):
+    """The action joins the inputs."""
 
-    @torch.no_grad()
-    def standardise(self, targets: Tensor) -> Tensor:
-        """Move the units towards those of `targets`, leaving Q as it is (PopArt)."""
-        offset = self.offset + RESCALE_RATE * (float(targets.mean()) - self.offset)
-        spread = max(float((targets - offset).square().mean().sqrt()), 1e-4 * abs(offset), 1e-12)
-        scale = self.scale + RESCALE_RATE * (spread - self.scale)
-        self.net.scale_output(self.scale / scale)
-        self.net.layers[-1].bias.add_((self.offset - offset) / scale)  # type: ignore[operator]
-        self.offset, self.scale = offset, scale
-        return (targets - offset) / scale
+    def forward(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
+        inputs = torch.cat([features.expand(*actions.shape[:-1], -1), actions], -1)
+        return self.outputs(inputs, frozen=frozen).squeeze(-1)
 
-    def get_extra_state(self) -> list[float]:
-        return [self.offset, self.scale]
 
-    def set_extra_state(self, state: list[float]) -> None:
-        self.offset, self.scale = state
+class DiscreteCritic(Critic):
+    """An output for each action, summed over the parts of a MultiDiscrete one.
+
+    Probabilities in place of actions give expectations.
+    """
+
+    sizes: tuple[int, ...] | None = None
+
+    def forward(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
+        return self.choose(self.every(features, frozen=frozen), actions)
+
+    def every(self, features: Tensor, *, frozen: bool = False) -> Tensor:
+        """Shape (count, runs, batch, columns)."""
+        return self.outputs(features, frozen=frozen)
+
+    def rescale(self, factor: float, shift: float) -> None:
+        super().rescale(factor, shift / len(self.sizes or [1]))
+
+    def choose(self, every: Tensor, actions: Tensor) -> Tensor:
+        return (every * actions).sum(-1) if actions.is_floating_point() else pick(every, actions, self.sizes)

@@ -10,7 +10,7 @@ import torch
 from dualrl_plugins.core.extras import import_extra
 from dualrl_plugins.core.files import atomic_write
 from dualrl_plugins.data.replay import map_leaves
-from dualrl_plugins.nn.policies import Policy, as_batch
+from dualrl_plugins.nn.policy import Policy, as_batch
 
 
 def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
@@ -21,6 +21,8 @@ def export_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     if suffix == ".onnx":
         import_extra("onnxscript", "export")
     policy = copy.deepcopy(policy).cpu().eval().requires_grad_(False)
+    for parameter in policy.parameters():  # or each would bring along the buffer that it shares with critics
+        parameter.data = parameter.data.clone()
     space = policy.observation_space
     one, _ = as_batch(space.sample(), space)
     example = map_leaves(lambda leaf: torch.as_tensor(np.concatenate([leaf, leaf])), one)

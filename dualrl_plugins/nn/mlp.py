@@ -1,12 +1,15 @@
-"""A multilayer perceptron with little overhead per call."""
+"""Many perceptrons of one shape, run as one."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+type Activation = Callable[[Tensor], Tensor] | type[nn.Module]
 
 # Below this many multiplications, casting to bfloat16 costs more than its faster product saves.
 BFLOAT16_WORTHWHILE = 128**3
@@ -15,48 +18,70 @@ BFLOAT16_WORTHWHILE = 128**3
 @functools.cache
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Whether `device` is a processor with bfloat16 instructions."""
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 class MLP(nn.Module):
-    """Linear layers of the given `sizes`. `normalise` puts a layer norm before each activation."""
+    """`count` independent perceptrons with layers of the given `sizes`.
+
+    They map (count, batch, inputs) to (count, batch, outputs); a single one also takes (batch, inputs).
+    `normalise` puts a layer norm before each activation.
+    """
 
     def __init__(
         self,
         sizes: Sequence[int],
-        activation: Callable[[Tensor], Tensor] = torch.relu,
+        activation: Activation = torch.relu,
         *,
+        count: int = 1,
         normalise: bool = False,
         output_gain: float = 1.0,
     ) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(*shape) for shape in pairwise(sizes))
-        # Reading parameters through modules costs as much as a small layer does.
-        self._pairs: list[tuple[Tensor, Tensor]] = [(layer.weight, layer.bias) for layer in self.layers]  # type: ignore[misc]
-        self.activation, self.normalise = activation, normalise
-        self.scale_output(output_gain)
-        # Torch's layer norm takes half the time when it is given a gain and a shift, even idle ones.
-        for width in set(sizes[1:-1]) if normalise else ():
-            self.register_buffer(f"ones_{width}", torch.ones(width), persistent=False)
-            self.register_buffer(f"zeros_{width}", torch.zeros(width), persistent=False)
+        # A plain list, since reading parameters through a module costs as much as a small layer does.
+        self.layers: list[Tensor] = []
+        for depth, (fan_in, fan_out) in enumerate(pairwise(sizes)):
+            for name, rows in (("weight", fan_in), ("bias", 1)):
+                parameter = nn.Parameter((2 * torch.rand(count, rows, fan_out) - 1) / math.sqrt(fan_in))
+                self.register_parameter(f"{name}_{depth}", parameter)
+                self.layers.append(parameter)
+        self.activation = activation() if isinstance(activation, type) else activation
+        self.normalise = normalise
+        self.rescale(output_gain)
 
     @torch.no_grad()
-    def scale_output(self, factor: float) -> None:
-        for parameter in self._pairs[-1]:
-            parameter.mul_(factor)
+    def rescale(self, factor: float, shift: float = 0.0) -> None:
+        """Make each output `factor` times what it was, plus `shift`."""
+        self.layers[-2].mul_(factor)
+        self.layers[-1].mul_(factor).add_(shift)
 
-    def forward(self, x: Tensor, *, fast: bool = False, frozen: bool = False) -> Tensor:
-        """`fast` allows bfloat16 between hidden layers; `frozen` sends no gradient to the weights."""
-        *hidden, output = [(w.detach(), b.detach()) for w, b in self._pairs] if frozen else self._pairs
-        fast = fast and has_fast_bfloat16(x.device)
-        for depth, (weight, bias) in enumerate(hidden):
+    def forward(self, x: Tensor, *, allow_bfloat16: bool = False, frozen: bool = False) -> Tensor:
+        """A `frozen` pass sends no gradient to the weights."""
+        layers = [layer.detach() for layer in self.layers] if frozen else self.layers
+        if allow_bfloat16 and has_fast_bfloat16(x.device) and not isinstance(self.activation, nn.PReLU):
             # Inputs and outputs keep full precision: bfloat16 is too coarse for a state or a value.
-            if fast and depth and x.shape[0] * weight.numel() >= BFLOAT16_WORTHWHILE:
-                x = functional.linear(x.bfloat16(), weight.bfloat16(), bias.bfloat16())
-            else:
-                x = functional.linear(x.float() if fast else x, weight, bias)
-            if self.normalise:
-                width, buffers = x.shape[-1], self._buffers
-                x = torch.layer_norm(x, [width], buffers[f"ones_{width}"], buffers[f"zeros_{width}"])
-            x = self.activation(x)
-        return functional.linear(x.float() if fast else x, *output)
+            hidden = layers[2:-2]
+            if hidden and x.shape[-2] * hidden[0].numel() >= BFLOAT16_WORTHWHILE:
+                layers = [*layers[:2], *(layer.bfloat16() for layer in hidden), *layers[-2:]]
+        if x.dim() == 2:
+            return run_layers(layers, x.unsqueeze(0), self.activation, self.normalise).squeeze(0)
+        return run_layers(layers, x, self.activation, self.normalise)
+
+
+def run_layers(layers: Sequence[Tensor], x: Tensor, activation: Callable, normalise: bool = False) -> Tensor:
+    """`layers` holds each layer's weights and then its biases. Each multiplies in its own precision."""
+    for depth in range(0, len(layers), 2):
+        if depth:
+            if normalise:
+                x = functional.layer_norm(x, x.shape[-1:], *_idle_affine(x.shape[-1], x.device))
+            x = activation(x)
+        weight = layers[depth]
+        x = torch.baddbmm(layers[depth + 1], x if x.dtype == weight.dtype else x.to(weight.dtype), weight)
+    return x
+
+
+@functools.cache
+def _idle_affine(width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Torch's layer norm takes half the time when it is given a gain and a shift, even idle ones."""
+    with torch.inference_mode(False):
+        return torch.ones(width, device=device), torch.zeros(width, device=device)

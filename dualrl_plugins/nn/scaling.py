@@ -8,11 +8,13 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from torch import Tensor, nn
 
-from dualrl_plugins.core.spaces import is_finite
+from dualrl_plugins.core.spaces import Indexer, is_finite
+from dualrl_plugins.core.strays import usual_range
 
 FITTING_ROWS = 100_000  # enough for a mean and a spread, however large the data
-MAX_WHITENED = 32  # columns. Among many, the thin directions are mostly noise
+MAX_WHITENED = 256  # columns. Beyond, the matrix would cost more than the networks
 MAX_GAIN = 10
+MIN_LIMIT = 10
 IDLE = 0.03  # of the spread. A column that typically varies less only jitters between its events
 SPREAD_PER_DEVIATION = 1.4826  # a normal's standard deviation over its median absolute deviation
 
@@ -32,6 +34,7 @@ class Scaler(nn.Module):
 class Standardise(Scaler):
     mean: Tensor
     spread: Tensor
+    limit: Tensor  # in spreads. A reading beyond it is a stray, such as -9999, and counts as being at it
     whitening: Tensor | None
     reach: Tensor  # the largest root mean square of each whitened output
 
@@ -40,24 +43,28 @@ class Standardise(Scaler):
         size = spaces.flatdim(space)
         self.space = spaces.Box(-np.inf, np.inf, (size,))
         # A large offset must come off before float64 observations are rounded to float32.
-        dtype = torch.float64 if space.dtype == np.float64 else torch.float32
+        dtype = torch.float64 if np.result_type(space.dtype, np.float32) == np.float64 else torch.float32
         self.register_buffer("mean", torch.zeros(size, dtype=dtype))
         self.register_buffer("spread", torch.ones(size, dtype=dtype))
+        self.register_buffer("limit", torch.tensor([[-torch.inf], [torch.inf]]).repeat(1, size))
         self.register_buffer("whitening", None)
         self.register_buffer("reach", None)
 
     def fit(self, observations: Tensor, *, widen: bool = False) -> None:
         values = _sample(observations, FITTING_ROWS).double()
+        low, high = (values.new_tensor(bound) for bound in usual_range(values.cpu().numpy()))
+        values = values.clamp(low, high)
         if not widen:
             self.mean.copy_(values.mean(0))
         spread = (values - self.mean).square().mean(0).sqrt()
         # A column keeps its units, with a spread of 1, for as long as it is constant.
-        least = self.spread.where(self.spread != 1, 0.0) * widen
-        spread = spread.maximum(least)
-        rounding = 1e-12 if self.mean.dtype == torch.float64 else 1e-7
-        spread = spread.where(spread > rounding * self.mean.abs(), 1.0)
+        spread = spread.maximum(self.spread.where(self.spread != 1, 0.0) * widen)
+        rounding = 8 * torch.finfo(self.mean.dtype).eps * self.mean.abs()
+        spread = torch.where(spread > rounding / 64, spread.maximum(rounding), rounding.clamp(min=1))
         growth = spread / self.spread
         self.spread.copy_(spread)
+        self.limit[0] = (2 * (low - self.mean) / spread).clamp(max=-MIN_LIMIT)
+        self.limit[1] = (2 * (high - self.mean) / spread).clamp(min=MIN_LIMIT)
         if self.whitening is not None:  # only outputs are rescaled, so what cancelled in them still does
             self.whitening.mul_(growth[:, None] / growth.clamp(max=1))
             self.whitening.div_((self._output_sizes(values) / self.reach).clamp(min=1))
@@ -66,13 +73,13 @@ class Standardise(Scaler):
         """A network is slow to see a difference of correlated columns, or a column that outliers squash."""
         if len(self.mean) > MAX_WHITENED:
             return
-        values = (_sample(observations, FITTING_ROWS // 5).double() - self.mean) / self.spread
+        values = self._standardised(_sample(observations, FITTING_ROWS // 5)).double()
         typical = SPREAD_PER_DEVIATION * _median((values - _median(values)).abs())
         typical = typical.where(typical > IDLE, 1.0).clamp(max=1)
         unit = nn.functional.normalize(values - values.mean(0), dim=0, eps=1e-6)
         variances, axes = torch.linalg.eigh((unit.T @ unit).fill_diagonal_(1) * typical.outer(typical))
         # Few rows leave some directions thin by chance.
-        gains = (variances + MAX_GAIN**-2 + len(typical) / len(values)).rsqrt()
+        gains = (variances + MAX_GAIN**-2 + unit.any(0).sum() / len(values)).rsqrt()
         self.whitening = (axes * gains @ axes.T).float()
         self.reach = self._output_sizes(_sample(observations, FITTING_ROWS)).clamp(min=1)
 
@@ -87,12 +94,14 @@ class Standardise(Scaler):
                 setattr(self, name, room if prefix + name in state else None)
         super()._load_from_state_dict(state, prefix, *rest)
 
+    def _standardised(self, rows: Tensor) -> Tensor:
+        return ((rows - self.mean) / self.spread).float().clamp(*self.limit.unbind())
+
     def forward(self, observations: Tensor) -> Tensor:
         if observations.dim() != 2:
             observations = observations.reshape(observations.shape[0], -1)
-        buffers: Any = self._buffers  # attribute access would double the cost
-        scaled = ((observations - buffers["mean"]) / buffers["spread"]).float()
-        return scaled if buffers["whitening"] is None else scaled @ buffers["whitening"]
+        scaled, whitening = self._standardised(observations), self.whitening
+        return scaled if whitening is None else scaled @ whitening
 
 
 def _median(rows: Tensor) -> Tensor:
@@ -111,8 +120,9 @@ class OneHot(Scaler):
 
     def __init__(self, space: spaces.Space) -> None:
         super().__init__()
-        parts: Any = space if isinstance(space, spaces.Tuple | spaces.MultiDiscrete) else [space]
-        columns = [(index, part.start + k) for index, part in enumerate(parts) for k in range(part.n)]
+        layout = Indexer(space)
+        parts = enumerate(zip(layout.starts.tolist(), layout.sizes, strict=True))
+        columns = [(index, start + k) for index, (start, size) in parts for k in range(size)]
         self.space = spaces.Box(0, 1, (len(columns),))
         for name, column in zip(("part", "value"), torch.tensor(columns).T, strict=True):
             self.register_buffer(name, column.contiguous(), persistent=False)

@@ -14,8 +14,9 @@ MAX_REFERENCES, CHUNK = 2000, 2048
 NEIGHBOURS = 10  # a demonstrated step is compared only with those at least this many steps away
 MIN_LIKENESS = 0.7  # in state and in action, as a share of the demonstrations' likeness to each other
 DISCOUNT = 0.99
-DOUBT = 12  # steps of no likeness added to each future, since a short one can be alike by luck
-MIN_DOUBT, MAX_DOUBT_SHARE = 2, 1 / 8  # the share is of a demonstration's length
+CLOSE_SHARE, CLOSE_DISTANCE = 0.01, 0.2  # that share of the rows lie within that share of the mean distance
+PADDING_STEPS = 12  # steps of no likeness added to each future, since a short one can be alike by luck
+MIN_PADDING, MAX_PADDING_SHARE = 2, 1 / 8  # the share is of a demonstration's length
 MAX_PER_DEMONSTRATED, MAX_FOR_FEW = 8, 5000
 
 
@@ -62,7 +63,7 @@ class Likeness:
         steps = torch.cat([*map(self._policy.features, (rows.observations, rows.next_observations))], 1)
         actions = actor.from_env(rows.actions)
         if isinstance(actor, DiscreteActor):
-            actions = functional.one_hot(actions, actor.size).float()
+            actions = functional.one_hot(actions.view(len(actions), -1), actor.size).sum(1).float()
         return steps, actions
 
     def _scores(self, distances: Tensor, nearest: Tensor, actions: Tensor) -> Tensor:
@@ -85,11 +86,23 @@ def lookalikes(expert: Transitions, others: Transitions, policy: NeuralPolicy) -
     terms = torch.column_stack([scores, 1 + failed * DISCOUNT / (1 - DISCOUNT)])
     sums = discounted_sums(terms, DISCOUNT * _leads_to_next_row(others))
     length = len(expert.actions) / max(int((expert.terminations | expert.truncations).sum()), 1)
-    doubt = min(DOUBT, max(MAX_DOUBT_SHARE * length, MIN_DOUBT))
-    future, own = sums[:, :2] / (sums[:, 2:] + doubt), likeness.among_demonstrations
+    padding = min(PADDING_STEPS, max(MAX_PADDING_SHARE * length, MIN_PADDING))
+    future, own = sums[:, :2] / (sums[:, 2:] + padding), likeness.among_demonstrations
     alike = (future >= MIN_LIKENESS * own).all(1).nonzero()[:, 0]
     most = max(MAX_PER_DEMONSTRATED * len(expert.actions), MAX_FOR_FEW)
     return alike[future[alike, 0].argsort(descending=True)[:most]]
+
+
+@torch.no_grad()
+def passes_close(expert: Transitions, others: Transitions, policy: NeuralPolicy) -> bool:
+    """Whether `others` are so dense that, by chance alone, some lie beside each demonstrated state."""
+    policy.scaler.fit(others.observations)
+    ours, theirs = (
+        policy.features(rows.rows(slice(None, None, math.ceil(len(rows.actions) / most))).observations)
+        for rows, most in ((expert, MAX_REFERENCES // 4), (others, MAX_REFERENCES))
+    )
+    distances = torch.cdist(ours, theirs)
+    return bool(distances.quantile(CLOSE_SHARE, 1).mean() < CLOSE_DISTANCE * distances.mean())
 
 
 def _leads_to_next_row(rows: Transitions) -> Tensor:

@@ -1,83 +1,57 @@
 """Imitation on networks from demonstrations and data of any quality (after ReCOIL, arXiv 2302.08560)."""
 
-import warnings
-from typing import Any
-
 import torch
+from torch import Tensor
 
-from dualrl_plugins.data.replay import Replay, Transitions, map_leaves
-from dualrl_plugins.interfaces.dual_settings import DualSettings
+from dualrl_plugins.interfaces.objective import Batch, Networks, Objective, Statistics, Wrapper
 from dualrl_plugins.interfaces.solver import Losses
-from dualrl_plugins.nn.policies import NeuralPolicy
-from dualrl_plugins.objectives.dual_v import DualVNetworks
-from dualrl_plugins.objectives.imitation import ILQNetworks
-from dualrl_plugins.objectives.lookalikes import lookalikes
-from dualrl_plugins.solvers.batches import Batch, Batches
+from dualrl_plugins.objectives.dual_v import DualV
+from dualrl_plugins.objectives.ilq import ILQ
 
 
-def ending_is_success(expert: Transitions, others: Transitions) -> bool:
-    """Without rewards, the only sign is that the expert's episodes end sooner than the others'."""
-    return bool(expert.terminations.float().mean() > others.terminations.float().mean())
+class MixedImitation(Wrapper):
+    """Dual-V* on batches whose first half is demonstrations, which pay 1, and whose second pays 0.
 
-
-class MixedImitation(ILQNetworks):
-    """Dual-V* on batches that are half demonstrations, which pay 1, and half `others`, which pay 0.
-
-    The regressed reward is then the expert's share of the mixture. In many dimensions B would learn the
-    demonstrations by heart and pay for nothing else, so offline there the `lookalikes` among the others
-    join the demonstrations, and the objective is IL-Q*'s. So it is while there are no others.
+    The regressed reward is then the expert's share of the mixture. Until `mixes` is set, batches are
+    demonstrations alone, and the objective is IL-Q*'s. The two share V and π.
     """
 
-    def __init__(
-        self,
-        objective: DualSettings,
-        policy: NeuralPolicy,
-        batches: Batches,
-        generator: torch.Generator,
-        others: Replay,
-    ) -> None:
-        super().__init__(objective, policy, batches, generator)
-        self.others = Batches(others, policy, batches.size, objective.gamma)
-        self._judged_rows, self._ending_pays = 0, False
-        if len(others) and self.trust < 1:
-            alike = others.take(lookalikes(batches.replay.data, others.data, policy))
-            if len(alike.actions):
-                batches.replay.add(map_leaves(lambda leaf: leaf.cpu().numpy(), alike))
-            else:
-                warnings.warn(
-                    "No stretch of the supplementary data goes on as the demonstrations do, so offline ILQ "
-                    "learns from them alone. Are its rows in the order in which they happened?",
-                    stacklevel=2,
-                )
+    inner: ILQ
+    ending_pays: Tensor
+
+    def __init__(self, cloning: ILQ, mixture: DualV) -> None:
+        super().__init__(cloning)
+        self.mixture, self.mixes = mixture, False
+        self.register_buffer("ending_pays", torch.zeros(1, 1), persistent=False)
+
+    def setup(self, make: Networks) -> None:
+        super().setup(make)
+        self.mixture.setup(make)
+        self.mixture.value, self.policy_interval = self.inner.value, self.mixture.policy_interval
+        self.needs |= self.mixture.needs - {"rewards"}
 
     @property
-    def _mixes(self) -> bool:
-        return len(self.others.replay) > 0 and (self.online or self.trust >= 1)
+    def _active(self) -> Objective:
+        return self.mixture if self.mixes else self.inner
 
-    def _count_rows(self) -> int:
-        return super()._count_rows() + self.others.replay.n_added
+    def losses(
+        self, batch: Batch, *, through_successors: bool, train_policy: bool
+    ) -> tuple[Losses, Statistics]:
+        if self.mixes:
+            gamma, size = self.progress.gamma, batch.discounts.shape[-1]
+            demonstrated = torch.arange(size, device=batch.discounts.device) < size // 2
+            # An expert who succeeds stays an expert afterwards. Without this, ending would never pay.
+            pay = 1 + self.ending_pays * (gamma - batch.discounts) / (1 - gamma)
+            batch = batch._replace(rewards=demonstrated * pay / self.progress.value_unit)
+        return self._active.losses(batch, through_successors=through_successors, train_policy=train_policy)
 
-    def _fitting_observations(self) -> Any:
-        replays = [self.batches.replay] + [self.others.replay] * self._mixes
-        return max(replays, key=len).data.observations
+    def after_step(self, statistics: Statistics) -> None:
+        if self.mixes:
+            self.mixture.after_step(statistics)
+        self.inner.after_step(statistics)
 
-    @property
-    def alpha(self) -> float:
-        return super(ILQNetworks, self).alpha if self._mixes else super().alpha
+    def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
+        return self._active.metrics(statistics)
 
-    def _losses(self, batch: Batch, through_successors: bool) -> Losses:
-        if self._mixes:
-            return DualVNetworks._losses(self, self._mixed(batch), through_successors)
-        return super()._losses(batch, through_successors)
-
-    def _mixed(self, expert: Batch) -> Batch:
-        scalars, gamma, half = self.scalars, self.objective.gamma, self.batches.size // 2
-        if len(self.others.replay) >= 2 * self._judged_rows:
-            self._ending_pays = ending_is_success(self.batches.replay.data, self.others.replay.data)
-            self._judged_rows = len(self.others.replay)
-        others = self.others.get(scalars.seed + 1, scalars.updates, scalars.value_unit, growing=self.online)
-        # An expert who succeeds stays an expert afterwards. Without this, ending would never pay.
-        pay = (1 + self._ending_pays * (gamma - expert.discounts) / (1 - gamma)) / scalars.value_unit
-        parts = expert._replace(rewards=pay, costs=None), others._replace(rewards=torch.zeros_like(pay))
-        pairs = zip(*parts, strict=True)
-        return Batch(*(map_leaves(lambda a, b: torch.cat([a[:half], b[half:]]), *pair) for pair in pairs))
+    def current_alpha(self) -> Tensor:
+        return (self.mixture if self.mixes else self.inner).current_alpha()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 
 from dualrl_plugins.interfaces.model import Model
-from dualrl_plugins.nn.policies import TabularPolicy
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 from dualrl_plugins.plots.posterior import posterior_figure
 from dualrl_plugins.plots.values import value_figure
 

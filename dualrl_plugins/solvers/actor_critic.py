@@ -13,10 +13,13 @@ from torch import Tensor
 from dualrl_plugins.core.checks import DivergenceError, check_count, check_number
 from dualrl_plugins.interfaces.planner import Planner
 from dualrl_plugins.interfaces.simulator import Simulator
-from dualrl_plugins.nn.actors import LOG_STD_RANGE, Gaussian
+from dualrl_plugins.nn.actors import LOG_STD_RANGE, DiscreteActor
 from dualrl_plugins.nn.adam import Adam
-from dualrl_plugins.nn.critics import Critic, lambda_returns
-from dualrl_plugins.solvers.trust_region import Distribution, Multiplier, kl, kl_bound, retreat
+from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
+from dualrl_plugins.nn.guard import LastGood
+from dualrl_plugins.nn.multiplier import Multiplier
+from dualrl_plugins.solvers.planning_critic import PlanningCritic, lambda_returns
+from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
 CRITIC_RATE, ACTOR_RATE = 1e-3, 1e-3
 TRACE_DECAY = 0.6  # over a whole rollout: λ = 1 - this / horizon
@@ -25,6 +28,8 @@ HORIZON_RANGE, HORIZON_SPREADS = (3, 10), 3.0
 MEASURED_ROWS = 1000
 RESCALE_GROWTH = 1.05  # the policy's input scaling is refitted when the data has grown by this factor
 SATURATION_WEIGHT = 0.01
+MULTIPLIER_RANGE, MULTIPLIER_RATE = (1e-4, 1e4), 0.05
+KL_AIM = 0.5  # KL climbs from 0 in each update, so its mean over the steps should be this share of the bound
 
 
 class Rollout(NamedTuple):
@@ -73,15 +78,18 @@ class ActorCritic(Planner):
         self.policy = policy = self.context.policy
         if policy.extractor is not None:
             raise ValueError(f"{type(self).__name__} needs MlpPolicy, with no features extractor.")
-        self.actor, self.critic = policy.actor, Critic(policy).to(policy.device)
-        if not self.critic.discrete:
+        if isinstance(policy.action_space, spaces.MultiDiscrete):
+            raise ValueError(f"{type(self).__name__} needs Discrete or Box actions, not MultiDiscrete ones.")
+        self.actor, self.critic = policy.actor, PlanningCritic(policy).to(policy.device)
+        self.discrete = isinstance(self.actor, DiscreteActor)
+        if not self.discrete:
             self.actor.log_std.requires_grad_(False).fill_(math.log(self.noise))
         self.q = copy.deepcopy(self.actor).requires_grad_(False)
         self._actor_adam, self._critic_adam = (
             Adam(self.actor.net.parameters()),
             Adam(self.critic.parameters()),
         )
-        self.multiplier = Multiplier()
+        self.multiplier = Multiplier(0.1, MULTIPLIER_RANGE, ()).to(policy.device)
         self.warmup = WARMUP_PER_DIMENSION * (spaces.flatdim(policy.observation_space) + self.actor.size)
         self._bound: float | None = None
         self._n_scaled, self._kl = 0, 0.0
@@ -111,7 +119,7 @@ class ActorCritic(Planner):
         if not (self.context.period and self.updates_per_step):
             return False
         replay = self.context.replay
-        if not self.critic.discrete:
+        if not self.discrete:
             self.actor.log_std.fill_(math.log(self.noise * self.context.pace**0.5))
         if len(replay) >= RESCALE_GROWTH * self._n_scaled:
             self.policy.scaler.fit(replay.data.observations)
@@ -133,13 +141,12 @@ class ActorCritic(Planner):
     def _run(self, dynamics: Simulator, bound: float | None) -> None:
         context, self._bound = self.context, bound
         per_timestep = self.updates_per_step * context.pace if context.online else 1
-        before = copy.deepcopy([self.actor.state_dict(), self.critic.state_dict()])
+        last_good = LastGood(self._actor_adam, self._critic_adam, tensors=self.multiplier.buffers())
+        units = self.critic.get_extra_state()
         self._improve(dynamics, math.ceil(per_timestep * context.period / context.n_phases))
-        if not all(p.isfinite().all() for p in (*self.actor.parameters(), *self.critic.parameters())):
-            self.actor.load_state_dict(before[0])
-            self.critic.load_state_dict(before[1])
-            self._actor_adam.reset()
-            self._critic_adam.reset()
+        if not last_good.is_finite():
+            last_good.restore()
+            self.critic.set_extra_state(units)
             raise DivergenceError(
                 "Planning blew up: the model's rollouts or the updates gave NaN or an infinity. The policy "
                 "is back at its last good weights, and the agent can be saved. Check any reward function "
@@ -155,7 +162,7 @@ class ActorCritic(Planner):
         def move(share: float) -> float:
             for weight, start, end in zip(self.actor.parameters(), self.q.parameters(), reached, strict=True):
                 torch.lerp(start, end, share, out=weight)
-            return float((weights * kl(self.actor(features), anchor)).mean())
+            return float((weights * self.actor(features).kl(anchor)).mean())
 
         return retreat(move, bound)
 
@@ -173,10 +180,10 @@ class ActorCritic(Planner):
         observations = self.draw_starts(dynamics, size)
         features, distributions, steps = [scaler.forward(observations)], [], []
         for _ in range(self.n_steps):
-            distribution = self.actor.forward(features[-1], fast=True)
-            if explore and self.critic.discrete:
-                mixed = distribution[0].exp() * (1 - self.noise) + self.noise / self.actor.size
-                distribution = distribution._replace(log_probabilities=mixed.log().nan_to_num())
+            distribution = self.actor.forward(features[-1], allow_bfloat16=True)
+            if explore and self.discrete:
+                mixed = distribution.mean() * (1 - self.noise) + self.noise / self.actor.size
+                distribution = Categorical(mixed.log().nan_to_num())
             actions = distribution.sample(context.generator)
             observations, rewards, ended, _ = dynamics.step(
                 observations, self.actor.to_env(actions), context.generator
@@ -192,11 +199,11 @@ class ActorCritic(Planner):
 
     def state_values(self, features: Tensor) -> Tensor:
         """V(s) = Q(s, the policy's best action), differentiable in the features alone."""
-        outputs = self.actor.net.forward(features, fast=True, frozen=True)
+        outputs = self.actor.net.forward(features, allow_bfloat16=True, frozen=True)
         return self.critic.values(features, self._best(outputs))
 
     def _best(self, outputs: Tensor) -> Tensor:
-        return outputs.argmax(1) if self.critic.discrete else outputs.tanh()
+        return outputs.argmax(1) if self.discrete else outputs.tanh()
 
     def _returns(self, rollout: Rollout) -> Tensor:
         values = self.state_values(rollout.features[1:].flatten(0, 1)).view_as(rollout.rewards)
@@ -215,10 +222,11 @@ class ActorCritic(Planner):
     def _actor_step(self, loss: Tensor, features: Tensor, distribution: Distribution) -> None:
         """Descend `loss`, within the bound if there is one. `distribution` is the actor's at `features`."""
         if isinstance(distribution, Gaussian):
-            loss = loss + SATURATION_WEIGHT * distribution.saturation()
+            loss = loss + SATURATION_WEIGHT * distribution.saturation().mean()
         if self._bound is not None:
-            divergence = kl(distribution, self.q.forward(features, fast=True)).mean()
-            loss = loss + self.multiplier.penalty(divergence, self._bound)
+            divergence = distribution.kl(self.q.forward(features, allow_bfloat16=True)).mean()
+            loss = loss + self.multiplier.value * divergence
+            self.multiplier.ascend(divergence / (KL_AIM * self._bound) - 1, MULTIPLIER_RATE)
         self._actor_adam.descend(loss, self.context.rate(ACTOR_RATE * self.context.unrest))
 
     # Using and saving
@@ -230,7 +238,7 @@ class ActorCritic(Planner):
     def metrics(self) -> dict[str, float]:
         return {
             "train/kl": self._kl,
-            "train/kl_multiplier": self.multiplier.value,
+            "train/kl_multiplier": float(self.multiplier.value),
             "train/value": self.critic.offset,
         }
 
@@ -238,11 +246,12 @@ class ActorCritic(Planner):
         return {
             "critic": dict(self.critic.state_dict()),
             "adams": [self._actor_adam.state_dict(), self._critic_adam.state_dict()],
-            "figures": [self.multiplier.value, self._n_scaled, self._kl],
+            "figures": [float(self.multiplier.log_value), self._n_scaled, self._kl],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.critic.load_state_dict(state["critic"])
         for adam, saved in zip((self._actor_adam, self._critic_adam), state["adams"], strict=True):
             adam.load_state_dict(saved)
-        self.multiplier.value, self._n_scaled, self._kl = state["figures"]
+        log_multiplier, self._n_scaled, self._kl = state["figures"]
+        self.multiplier.log_value.fill_(log_multiplier)

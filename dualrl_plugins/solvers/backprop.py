@@ -14,7 +14,7 @@ class Backprop(ActorCritic):
 
     def setup(self) -> None:
         super().setup()
-        if self.critic.discrete:
+        if self.discrete:
             raise ValueError("The backprop solver cannot differentiate Discrete actions. Use dyna or mpc.")
 
     def _improve(self, dynamics: Simulator, count: int) -> None:

@@ -1,61 +1,171 @@
 """Minibatches in the units that networks work in."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from dualrl_plugins.data.replay import Replay, Transitions
+from dualrl_plugins.data.replay import Replay, Transitions, map_leaves
+from dualrl_plugins.interfaces.objective import Batch, Objective
 from dualrl_plugins.nn.policies import NeuralPolicy
+from dualrl_plugins.solvers.episodes import Episodes
+from dualrl_plugins.solvers.scales import Scales
 
-BLOCK_NUMBERS = 2**17  # gathering and scaling this much at once pays for its overhead and stays in cache
-
-
-class Batch(NamedTuple):
-    observations: Any
-    actions: Tensor
-    rewards: Tensor
-    next_observations: Any
-    discounts: Tensor  # γ, or 0 where the step terminated
-    costs: Any  # (batch, K), or None
+BLOCK_NUMBERS = {"cpu": 2**17}  # gathering this much at once pays for its overhead and stays in cache
+GPU_BLOCK_NUMBERS = 2**21
+SEED_STRIDE = 0x9E3779B1  # between blocks. A generator may keep only a seed's lowest 32 bits
 
 
-def scaled(rows: Transitions, policy: NeuralPolicy, gamma: float, value_unit: float) -> Batch:
-    """`rows` for networks whose values count in `value_unit`s. Without next observations, each step ends."""
-    observations = policy.scaler(rows.observations)
-    discounts = gamma * ~rows.terminations
-    known = rows.next_observations is not None
-    return Batch(
-        observations,
-        policy.actor.from_env(rows.actions),
-        torch.zeros_like(discounts) if rows.rewards is None else (rows.rewards / value_unit).float(),
-        policy.scaler(rows.next_observations) if known else observations,
-        discounts if known else torch.zeros_like(discounts),
-        None if rows.costs is None else rows.costs.reshape(len(discounts), -1).float(),
-    )
+def map_batch(function: Any, *batches: Batch) -> Batch:
+    return Batch(*(map_leaves(function, *fields) for fields in zip(*batches, strict=True)))
 
 
-class Batches:
+class Feed:
+    """Hands out numbered batches, which it makes a block at a time."""
+
+    _key: tuple | None = None
+
+    def block(self, number: int, count: int) -> Batch:
+        """`count` batches, with fields of shape (count, runs, rows, ...)."""
+        raise NotImplementedError
+
+    def key(self) -> tuple[int, ...]:
+        """How many batches a block has, then all else that its contents depend on."""
+        raise NotImplementedError
+
+    def get(self, number: int) -> Batch:
+        count, *rest = self.key()
+        block, position = divmod(number, count)
+        if self._key != (key := (block, count, *rest)):
+            self._key, self._block = key, self.block(block, count)
+        return map_batch(lambda leaf: leaf[position], self._block)
+
+
+class Batches(Feed):
     """Batch number n depends only on the seed, on n and on the data, so a resumed run sees the same ones."""
 
-    def __init__(self, replay: Replay, policy: NeuralPolicy, size: int, gamma: float) -> None:
-        self.replay, self._policy, self.size, self._gamma = replay, policy, size, gamma
-        self._per_block = 1 if policy.extractor else max(BLOCK_NUMBERS // (size * (policy.n_features + 8)), 1)
-        self._key: tuple | None = None
-        self._block: list[Batch] = []
+    def __init__(
+        self, replay: Replay, policy: NeuralPolicy, objective: Objective, scales: Scales, size: int
+    ) -> None:
+        self.replay, self.size, self._policy, self._objective, self._scales = (
+            replay,
+            size,
+            policy,
+            objective,
+            scales,
+        )
+        self.seed = 0
+        self.starts: Any = None  # raw start observations, as tensors
+        self.start_masks: Tensor | None = None
+        self._generator = torch.Generator(policy.device)
+        numbers = BLOCK_NUMBERS.get(policy.device.type, GPU_BLOCK_NUMBERS)
+        self._per_block = 1 if policy.extractor else max(numbers // (size * (policy.n_features + 8)), 1)
 
-    def get(self, seed: int, number: int, value_unit: float, *, growing: bool) -> Batch:
-        """While the data is `growing`, no batch is drawn ahead of time."""
-        per_block = 1 if growing else self._per_block
-        block, position = divmod(number, per_block)
-        key = (seed, block, per_block, value_unit)
-        if key != self._key:
-            rows = self.replay.sample(per_block * self.size, np.random.default_rng([seed, block]))
-            whole = scaled(rows, self._policy, self._gamma, value_unit)
-            self._key, self._block = key, [whole] if per_block == 1 else self._split(whole, per_block)
-        return self._block[position]
+    @cached_property
+    def episodes(self) -> Episodes:
+        return Episodes(
+            self.replay, self._policy.device, self._objective.reference_share, self._scales.reward_bounds
+        )
 
-    def _split(self, whole: Batch, count: int) -> list[Batch]:
-        columns = [[None] * count if field is None else field.split(self.size) for field in whole]
-        return [Batch(*fields) for fields in zip(*columns, strict=True)]
+    def key(self) -> tuple[int, ...]:
+        """While the data grows, no batch is drawn ahead of time."""
+        return 1 if self._objective.progress.online else self._per_block, self.seed, self._scales.version
+
+    def block(self, number: int, count: int) -> Batch:
+        self._generator.manual_seed((self.seed + SEED_STRIDE * number) % 2**63)
+        slots = self._draw(len(self.replay), count * self.size)
+        return map_batch(lambda leaf: leaf.unflatten(0, (count, 1, self.size)), self._gather(slots))
+
+    def _draw(self, limit: int, count: int) -> Tensor:
+        return torch.randint(limit, (count,), generator=self._generator, device=self._policy.device)
+
+    def _gather(self, slots: Tensor) -> Batch:
+        policy, needs, rows = self._policy, self._objective.needs, self.replay.take(slots)
+        fields = {
+            "features": policy.scaler(rows.observations),
+            "actions": policy.actor.from_env(rows.actions),
+        }
+        fields["masks"] = rows.action_masks
+        if needs & {"rewards", "discounts", "next_features", "next_actions", "costs"}:
+            fields |= self._outcomes(slots, rows, fields["features"])
+        for name in needs & {"noise", "next_noise"} and ("noise", "next_noise"):
+            shape = (len(slots), policy.actor.size)
+            fields[name] = torch.randn(shape, generator=self._generator, device=policy.device)
+        if "start_features" in needs and self.starts is not None:
+            chosen = self._draw(
+                len(next(iter(self.starts.values())) if isinstance(self.starts, dict) else self.starts),
+                len(slots),
+            )
+            fields["start_features"] = policy.scaler(map_leaves(lambda leaf: leaf[chosen], self.starts))
+            fields["start_masks"] = None if self.start_masks is None else self.start_masks[chosen]
+        if "groups" in needs:
+            fields["groups"] = self.episodes.groups(slots)
+        if "weights" in needs:
+            fields["weights"] = self.episodes.weights(slots)
+        return Batch(**fields)
+
+    def _outcomes(self, slots: Tensor, rows: Transitions, features: Any) -> dict[str, Any]:
+        """What follows each of `rows`, up to `n_steps` on in its episode."""
+        objective, policy = self._objective, self._policy
+        rewards, costs, discounts = self._step(rows)
+        for _ in range(objective.n_steps - 1 if self.replay.n_offline else 0):
+            goes_on = self.episodes.continues(slots)
+            slots = slots + goes_on
+            rows, reach = self.replay.take(slots), discounts * goes_on
+            reward, cost, discount = self._step(rows)
+            rewards = rewards + reach * reward
+            costs = None if costs is None or cost is None else costs + reach[:, None] * cost
+            discounts = torch.where(goes_on, discounts * discount, discounts)
+        known = rows.next_observations is not None
+        fields = {
+            "rewards": rewards,
+            "costs": costs,
+            "discounts": discounts if known else torch.zeros_like(discounts),
+            "next_features": policy.scaler(rows.next_observations) if known else features,
+            "next_masks": rows.next_action_masks,
+        }
+        if "next_actions" in objective.needs:
+            goes_on = self.episodes.continues(slots)
+            following = policy.actor.from_env(self.replay.data.actions[slots + goes_on])
+            fields |= {"next_actions": following, "continues": goes_on.float()}
+        return fields
+
+    def _step(self, rows: Transitions) -> tuple[Tensor, Tensor | None, Tensor]:
+        needs, discounts = self._objective.needs, self._objective.progress.gamma * ~rows.terminations
+        rewards = self._scales.rewards(rows.rewards, discounts) if "rewards" in needs else 0 * discounts
+        costs = rows.costs.reshape(len(discounts), -1).float() if "costs" in needs else None
+        return rewards, costs, discounts
+
+
+class MixedBatches(Feed):
+    """The first half of each batch is from `first`, and the rest from `second`."""
+
+    def __init__(self, first: Batches, second: Batches) -> None:
+        self._first, self._second = first, second
+
+    def key(self) -> tuple[int, ...]:
+        return self._first.key()
+
+    def block(self, number: int, count: int) -> Batch:
+        half, self._second.seed = self._first.size // 2, self._first.seed + 1
+        blocks = (feed.block(number, count) for feed in (self._first, self._second))
+        return map_batch(
+            lambda first, second: torch.cat([first[:, :, :half], second[:, :, half:]], 2), *blocks
+        )
+
+
+class StackedBatches(Feed):
+    """Each run's own batches, side by side."""
+
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        self._feeds, self._fixed = feeds, feeds[0].key()
+
+    def key(self) -> tuple[int, ...]:
+        return self._fixed
+
+    def block(self, number: int, count: int) -> Batch:
+        return map_batch(
+            lambda *runs: torch.cat(runs, 1), *(feed.block(number, count) for feed in self._feeds)
+        )

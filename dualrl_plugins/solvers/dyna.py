@@ -40,10 +40,10 @@ class Dyna(ActorCritic):
                 self._follow_critic(features, weights)
 
     def _follow_critic(self, features: Tensor, weights: Tensor) -> None:
-        distribution = self.actor.forward(features, fast=True)
-        if self.critic.discrete:
+        distribution = self.actor.forward(features, allow_bfloat16=True)
+        if self.discrete:
             # Cross-entropy to a softened greedy policy. A policy gradient would die as π becomes sure.
-            values = self.critic.net.forward(features, fast=True, frozen=True)
+            values = self.critic.q.every(features.unsqueeze(0), frozen=True)[0, 0]
             gaps = values - values.amax(1, keepdim=True)
             wanted = (gaps / (TEMPERATURE * -gaps.mean()).clamp(min=1e-12)).softmax(1)
             gains = (wanted * distribution.log_probabilities).sum(1)

@@ -8,7 +8,7 @@ from dualrl_plugins.tabular.solve import solve
 class Exact(DualSolver):
     """Solves the program on the data's empirical MDP, by `solve`. For tables only."""
 
-    follows_flow = True
+    follows_flow = exact = True
 
     def step(self, problem: DualProblem) -> None:
         if not isinstance(problem, TableProblem):

@@ -13,6 +13,8 @@ from dualrl_plugins.interfaces.solver import DualProblem, DualSolver
 class SemiGradient(DualSolver):
     """Drops it, as the tutorial does. The fixed point is that of regularised value iteration."""
 
+    capturable = stackable = True
+
     def step(self, problem: DualProblem) -> None:
         losses = problem.losses(through_successors=False)
         problem.descend(losses.current + losses.auxiliary)
@@ -21,7 +23,7 @@ class SemiGradient(DualSolver):
 class FullGradient(DualSolver):
     """Keeps it."""
 
-    follows_flow = True
+    follows_flow = capturable = stackable = True
 
     def step(self, problem: DualProblem) -> None:
         losses = problem.losses()
@@ -32,6 +34,7 @@ class FullGradient(DualSolver):
 class OrthogonalGradient(DualSolver):
     """Keeps `eta` times the part that is orthogonal to the semi-gradient (ODICE, arXiv 2402.00348)."""
 
+    capturable = True
     eta: float = 0.2
 
     def __post_init__(self) -> None:

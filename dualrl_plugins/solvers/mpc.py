@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.interfaces.simulator import Simulator
-from dualrl_plugins.nn.actors import Categorical, Gaussian
+from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.solvers.dyna import Dyna
-from dualrl_plugins.solvers.trust_region import Distribution, kl, kl_bound, retreat
+from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
 FIRST_SPREAD = 0.6
 ELITE_SHARE = 8  # one candidate in this many is kept
-DOUBT = 0.02  # the probability that a discrete plan spreads over all actions, which keeps KL finite
+UNIFORM_MIX = 0.02  # the probability that a discrete plan spreads over all actions, which keeps KL finite
 
 
 class MPC(Dyna):
@@ -63,7 +63,7 @@ class MPC(Dyna):
             # A fixed seed makes the best action a function of the observation alone.
             generator.manual_seed(0 if rng is None else int(rng.integers(2**62)))
             plan = self.plans(observation, generator)[1]
-            actions.append(self._best(plan[0]) if rng is None else plan.sample(generator))
+            actions.append(plan.mode() if rng is None else plan.sample(generator))
         return self.actor.to_env(torch.cat(actions)).cpu().numpy()
 
     @torch.inference_mode()
@@ -88,7 +88,7 @@ class MPC(Dyna):
         def move(share: float) -> float:
             nonlocal policy
             policy = self._distribution(anchor.lerp(wanted, share))
-            return float(kl(policy, q))
+            return float(policy.kl(q))
 
         retreat(move, kl_bound(self._eta))
         return q, policy
@@ -107,7 +107,7 @@ class MPC(Dyna):
         corrections = torch.addcmul(mean, draws, spread)
         returns, firsts = self._score(dynamics, observation, corrections.repeat(dynamics.n_models, 1, 1))
         elites = returns.view(-1, self.candidates).mean(0).topk(self.candidates // ELITE_SHARE).indices
-        firsts = functional.one_hot(firsts, self.actor.size).float() if self.critic.discrete else firsts
+        firsts = functional.one_hot(firsts, self.actor.size).float() if self.discrete else firsts
         spread, mean = torch.std_mean(corrections[elites], dim=0)
         return (mean, spread), firsts[elites].mean(0, keepdim=True)
 
@@ -117,7 +117,7 @@ class MPC(Dyna):
         steps = []
         for correction in corrections.transpose(0, 1).contiguous():
             corrected = correction + self._expected(observations) if self.updates_per_step else correction
-            actions = corrected.argmax(1) if self.critic.discrete else corrected.clamp(-1, 1)
+            actions = corrected.argmax(1) if self.discrete else corrected.clamp(-1, 1)
             observations, rewards, ended, _ = dynamics.step(observations, self.actor.to_env(actions), None)
             steps.append((actions, rewards, ended))
         actions, rewards, ended = map(torch.stack, zip(*steps, strict=True))
@@ -129,12 +129,12 @@ class MPC(Dyna):
 
     def _expected(self, observations: Tensor) -> Tensor:
         """The actor's mean action, which for discrete ones is their probabilities."""
-        outputs = self.actor.net.forward(self.policy.features(observations), fast=True)
-        return outputs.softmax(1) if self.critic.discrete else outputs.tanh()
+        outputs = self.actor.net.forward(self.policy.features(observations), allow_bfloat16=True)
+        return outputs.softmax(1) if self.discrete else outputs.tanh()
 
     def _distribution(self, mean: Tensor) -> Distribution:
-        if self.critic.discrete:
-            return Categorical((mean * (1 - DOUBT) + DOUBT / self.actor.size).log())
+        if self.discrete:
+            return Categorical((mean * (1 - UNIFORM_MIX) + UNIFORM_MIX / self.actor.size).log())
         return Gaussian(mean.clamp(-1 + 1e-6, 1 - 1e-6).atanh(), self.actor.log_std)
 
     def state_dict(self) -> dict[str, Any]:

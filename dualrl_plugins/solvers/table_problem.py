@@ -17,7 +17,7 @@ from dualrl_plugins.losses import (
     soft_value,
     weights_spread,
 )
-from dualrl_plugins.nn.policies import TabularPolicy
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 from dualrl_plugins.tabular.empirical import EmpiricalModel
 from dualrl_plugins.tabular.iteration import optimise
 from dualrl_plugins.tabular.solution import Solution

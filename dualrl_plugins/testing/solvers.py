@@ -1,5 +1,6 @@
 """Checks that a dual solver or a planner finds good policies, and keeps its promises."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -130,8 +131,7 @@ def _check_network_updates(trial: Trial, timesteps: int) -> None:
 
     @torch.no_grad()
     def distribution() -> Any:
-        live = agent.policy.actor(agent.policy.features(observations))
-        return live._make(field.clone() for field in live)
+        return copy.deepcopy(agent.policy.actor(agent.policy.features(observations)).detach())
 
     q = distribution()
     with during("conservative_update"):

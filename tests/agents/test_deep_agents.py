@@ -137,10 +137,10 @@ def test_a_model_that_blows_up_loses_nothing(solver, tmp_path):
 @pytest.mark.parametrize(("env", "solver"), [("Pendulum-v1", "backprop"), ("CartPole-v1", "dyna")])
 def test_rollouts_that_blow_up_leave_the_policy_as_it_was(env, solver):
     agent = build(env=env, solver=solver, model=Ensemble(hidden=[4], reward=lambda s, a, t: t[:, 0] * np.nan))
-    before = agent.policy.actor.net.layers[0].weight.clone()
+    before = agent.policy.actor.net.layers[0].clone()
     with pytest.raises(DivergenceError, match="Planning blew up"):
         agent.learn(30)
-    assert torch.equal(agent.policy.actor.net.layers[0].weight, before)
+    assert torch.equal(agent.policy.actor.net.layers[0], before)
 
 
 def test_unsuitable_spaces_are_refused():

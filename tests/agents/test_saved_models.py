@@ -1,20 +1,11 @@
-"""Model files of each format version must keep loading. If one stops, raise the version and keep reading it.
+"""Model files of each released format must keep loading. If one stops, raise the version and migrate.
 
-To add a version, build these with `seed=0`, and save each as `fixtures/version_N_NAME.zip`:
-
-    table      DualV("TabularPolicy", "FrozenLake-v1", dataset=Dataset.uniform(env, 5000)).learn(1)
-    network    DualQ("MlpPolicy", "Pendulum-v1", dataset=Dataset.collect(env, n_steps=400),
-                     policy_kwargs={"net_arch": [8]}).learn(50)
-    whitened   the same with DualV
-    imitation  the same with ILQ
-    cdpo       CDPO("TabularPolicy", "dualrl/NChain-v0").learn(500)
-    ensemble   CDPO("MlpPolicy", "Pendulum-v1", model=Ensemble(2, [8]),
-                    policy_kwargs={"net_arch": [8]}).learn(220)
-
-Beside each, `version_N_NAME.json` holds a few `observations`, and the `actions` (deterministic) and
-`values` that the agent gave for them before it was saved.
+`fixtures/version_N_NAME.zip` was saved by the release that wrote format N: there is one for each agent
+and kind of policy, briefly trained with tiny networks. Beside each, a JSON file holds a few `observations`,
+and the `actions` (deterministic) and `values` that the agent gave for them before it was saved.
 """
 
+import io
 import json
 from pathlib import Path
 
@@ -22,15 +13,41 @@ import numpy as np
 import pytest
 
 from dualrl_agents import Agent
-from dualrl_plugins.core.archive import FORMAT_VERSION
+from dualrl_plugins.data.replay import map_leaves
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-@pytest.mark.parametrize("name", ["table", "network", "whitened", "imitation", "cdpo", "ensemble"])
-def test_a_saved_model_predicts_as_recorded(version, name):
-    path = Path(__file__).parent / "fixtures" / f"version_{version}_{name}.zip"
-    agent, recorded = Agent.load(path), json.loads(path.with_suffix(".json").read_text())
-    observations = np.array(recorded["observations"], agent.observation_space.dtype)
-    actions = agent.predict(observations, deterministic=True)[0]
-    np.testing.assert_allclose(actions, recorded["actions"], rtol=1e-4, atol=1e-5)
-    np.testing.assert_allclose(agent.values(observations), recorded["values"], rtol=1e-4, atol=1e-4)
+def recorded(path, space):
+    found = json.loads(path.with_suffix(".json").read_text())
+    return map_leaves(lambda rows: np.array(rows, space.dtype), found["observations"]), found
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("version_*.zip")), ids=lambda path: path.stem)
+def test_a_saved_model_predicts_as_recorded_and_again_once_saved_anew(path):
+    agent = Agent.load(path)
+    observations, expected = recorded(path, agent.observation_space)
+    agent.save(file := io.BytesIO())
+    for each in (agent, Agent.load(file)):
+        actions = each.predict(observations, deterministic=True)[0]
+        np.testing.assert_allclose(actions, expected["actions"], rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(each.values(observations), expected["values"], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "env"),
+    [
+        ("dual_v_discrete", None),
+        ("budget", None),
+        ("mixed", None),
+        ("dual_q_discrete", "CartPole-v1"),
+        ("hucrl", "Pendulum-v1"),
+    ],
+)
+def test_a_model_of_the_first_format_learns_on_from_where_it_was(name, env):
+    path = FIXTURES / f"version_1_{name}.zip"
+    agent = Agent.load(path, env)
+    (observations, expected), done = recorded(path, agent.observation_space), agent.num_timesteps
+    agent.learn(5, reset_num_timesteps=False)
+    assert agent.num_timesteps == done + 5
+    np.testing.assert_allclose(agent.values(observations), expected["values"], rtol=0.1, atol=0.3)

@@ -8,7 +8,7 @@ from scipy import stats
 from dualrl_plugins import Context
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.models.dirichlet import Dirichlet
-from dualrl_plugins.nn.policies import TabularPolicy
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 
 S, A = 5, 2
 

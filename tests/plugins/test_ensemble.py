@@ -9,7 +9,7 @@ from dualrl_agents import CDPO
 from dualrl_plugins import Dataset, Ensemble
 from dualrl_plugins.data.replay import Replay, Transitions
 from dualrl_plugins.models.columns import Columns
-from dualrl_plugins.nn.stacked import StackedMLP, run_stack
+from dualrl_plugins.models.members import layers_of, make_members, run_members
 
 NOISE = 0.02
 
@@ -86,8 +86,8 @@ def test_ages_count_back_through_a_wrapped_replay_and_its_dataset(capacity, coun
 
 
 def test_stacked_networks_match_separate_ones():
-    layers, x = StackedMLP(3, [4, 8, 2]).layers(), torch.linspace(-1, 1, 60).view(3, 5, 4)
-    for member, outputs in enumerate(run_stack(layers, x)):
+    layers, x = layers_of(make_members(3, [4, 8, 2])), torch.linspace(-1, 1, 60).view(3, 5, 4)
+    for member, outputs in enumerate(run_members(layers, x)):
         first, first_bias, last, last_bias = (layer[member].float() for layer in layers)
         expected = torch.nn.functional.silu(x[member] @ first + first_bias) @ last + last_bias
         torch.testing.assert_close(outputs, expected, atol=0.03, rtol=0.02)
@@ -129,7 +129,7 @@ def test_optimism_pays_only_away_from_the_data(model, inputs):
 
 
 def test_a_member_never_trains_on_its_held_out_rows():
-    clean, spoilt = (fit(200, spoil, hidden=[8]).network.layers()[0] for spoil in (None, 1))
+    clean, spoilt = (fit(200, spoil, hidden=[8]).network.layers[0] for spoil in (None, 1))
     assert [torch.equal(*pair) for pair in zip(clean, spoilt, strict=True)] == [False, True, False]
 
 

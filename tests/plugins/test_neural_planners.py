@@ -8,9 +8,10 @@ from torch import distributions
 
 from dualrl_agents import CDPO, HUCRL, PSRL
 from dualrl_plugins import MPC, Dataset, Model, Simulator, Step
-from dualrl_plugins.nn.actors import Categorical, Gaussian
-from dualrl_plugins.nn.critics import lambda_returns
-from dualrl_plugins.solvers.trust_region import Multiplier, kl, retreat
+from dualrl_plugins.nn.distributions import Categorical, Gaussian
+from dualrl_plugins.nn.multiplier import Multiplier
+from dualrl_plugins.solvers.planning_critic import lambda_returns
+from dualrl_plugins.solvers.trust_region import retreat
 
 STATES = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
 CASES = [("dyna", False), ("backprop", False), ("mpc", False), ("dyna", True), ("mpc", True)]
@@ -71,9 +72,9 @@ def test_lambda_returns_are_a_geometric_mean_of_n_step_returns(seed, steps, trac
 def test_kl_matches_torch(seed):
     first, second, log_std = torch.tensor(np.random.default_rng(seed).standard_normal((3, 4, 3)))
     normals = [distributions.Normal(mean.tanh(), log_std[0].exp()) for mean in (first, second)]
-    ours = kl(Gaussian(first, log_std[0]), Gaussian(second, log_std[0]))
+    ours = Gaussian(first, log_std[0]).kl(Gaussian(second, log_std[0]))
     torch.testing.assert_close(ours, distributions.kl_divergence(*normals).sum(1))
-    ours = kl(Categorical(first.log_softmax(1)), Categorical(second.log_softmax(1)))
+    ours = Categorical.of(first).kl(Categorical.of(second))
     theirs = distributions.kl_divergence(*(distributions.Categorical(logits=x) for x in (first, second)))
     torch.testing.assert_close(ours, theirs)
 
@@ -84,12 +85,11 @@ def test_retreat_ends_inside_the_bound(bound, size, power):
 
 
 def test_the_multiplier_follows_the_violation():
-    multiplier = Multiplier()
-    start = multiplier.value
-    multiplier.penalty(torch.tensor(1.0), 0.1)
-    raised = multiplier.value
-    multiplier.penalty(torch.tensor(0.0), 0.1)
-    assert start < raised > multiplier.value
+    multiplier = Multiplier(0.1, (1e-4, 0.2), ())
+    multiplier.ascend(torch.tensor(0.5), 0.1)
+    assert float(multiplier.value) == pytest.approx(0.1 * np.exp(0.05))
+    multiplier.ascend(torch.tensor(99.0), 10)
+    assert float(multiplier.value) == pytest.approx(0.2)
 
 
 def test_rescaling_the_critic_leaves_its_values_alone():
@@ -119,7 +119,7 @@ def test_the_kl_bound_holds_and_is_used(solver, discrete, eta):
     agent = build(solver, Fixed(Bandit(1.0), Bandit(-1.0)), discrete, period=80, eta=eta).learn(1)
     features = agent.policy.features(torch.tensor(STATES))
     with torch.no_grad():
-        everywhere = float(kl(agent.policy.actor(features), agent.planner.q(features)).mean())
+        everywhere = float(agent.policy.actor(features).kl(agent.planner.q(features)).mean())
     assert 0 < agent.planner.metrics()["train/kl"] <= 2 * eta**2
     assert everywhere == pytest.approx(agent.planner.metrics()["train/kl"], rel=0.4)
 
@@ -129,7 +129,7 @@ def test_mpc_holds_the_bound_at_each_state(discrete):
     agent = build("mpc", Fixed(Bandit(1.0), Bandit(-1.0)), discrete, period=8, eta=0.1).learn(1)
     for state in torch.tensor(STATES[::10]):
         q, policy = agent.planner.plans(state, torch.Generator().manual_seed(0))
-        assert float(kl(policy, q)) <= 0.02
+        assert float(policy.kl(q)) <= 0.02
         assert discrete or policy.raw_mean < q.raw_mean
 
 

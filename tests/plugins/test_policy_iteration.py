@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse
 
 from dualrl_plugins import Context, MDPBatch, TabularMDP, solve
-from dualrl_plugins.nn.policies import TabularPolicy
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 from dualrl_plugins.solvers.policy_iteration import PolicyIteration, best_within_tv
 
 seeds = st.integers(0, 10_000)

@@ -4,21 +4,24 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
+from gymnasium.spaces import Box
 from stable_baselines3.common.type_aliases import GymEnv
 
 from dualrl_agents.base import DatasetSource, as_dataset
 from dualrl_agents.dual.agents import DualAgent
+from dualrl_agents.dual.imitation_networks import ImitationNetworks
 from dualrl_agents.dual.imitation_tables import ImitationTables
 from dualrl_agents.dual.table_learner import TableLearner
 from dualrl_plugins.core.spaces import Indexer
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Replay
-from dualrl_plugins.nn.policies import as_batch
+from dualrl_plugins.nn.policy import as_batch
+from dualrl_plugins.objectives import ilq
+from dualrl_plugins.objectives.dual_v import DualV
 from dualrl_plugins.objectives.mixed_imitation import MixedImitation
-from dualrl_plugins.solvers.batches import Batches
-from dualrl_plugins.solvers.network_problem import NetworkProblem
 from dualrl_plugins.solvers.table_problem import DualQTables
+
+DISCRETE_PRIOR_ROWS = 1000.0  # a few choices, unlike continuous actions, can be fitted exactly
 
 
 class ILQ(DualAgent):
@@ -42,6 +45,11 @@ class ILQ(DualAgent):
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)
+        self.options.refuse("tied", because="on ILQ")
+        if self.dataset is not None and self._supplied is None and not self.online:
+            self.options.refuse("extraction", "mixing", because="on ILQ without other data")
+        if self.gamma == 1:
+            raise ValueError("ILQ needs a gamma below 1, as an expert who has succeeded goes on being paid.")
         if self.options.budgets or self.options.alpha == 0 or (self.options.entropy == 0 and not tabular):
             raise ValueError(
                 "ILQ takes no budget, and needs alpha above 0. Networks need entropy above 0 too."
@@ -60,8 +68,8 @@ class ILQ(DualAgent):
         if mixes and any(data.next_observations is None for data in (self.dataset, *others)):  # type: ignore[union-attr]
             raise ValueError("To use other data beside demonstrations, both need next observations.")
 
-    def _needed_fields(self) -> list[str]:
-        return []
+    def _policy_defaults(self) -> dict[str, Any]:
+        return self._narrow_layers()
 
     def _setup_learn(self, *arguments: Any) -> Any:
         if self.dataset is None:
@@ -82,16 +90,21 @@ class ILQ(DualAgent):
         self._was_supplied = state["supplied"]
 
     def _table_learner(self) -> TableLearner:
-        objective = self._objective()
+        objective = self._table_settings()
         return ImitationTables(
             self, DualQTables(replace(objective, alpha=objective.alpha or 1.0), self.policy)
         )
 
-    def _network_problem(self) -> NetworkProblem:
-        demonstrations = Batches(self.replay, self.policy, self.batch_size, self.gamma)
-        # Online steps go to `replay`, so they count as supplementary.
-        self.replay = Replay(self.supplementary, self.options.buffer_size, self.device)
-        return MixedImitation(self._objective(), self.policy, demonstrations, self.generator, self.replay)
+    def _network_learner(self) -> ImitationNetworks:
+        prior_rows = 0.0 if isinstance(self.action_space, Box) else DISCRETE_PRIOR_ROWS
+        self.options.refuse("n_steps", "reference_share", "momentum", because="on ILQ")
+        objective = MixedImitation(*self._objectives(ilq.ILQ, DualV, prior_rows=prior_rows))
+        self.settle(n_steps=None, reference_share=None, momentum=None)
+        demonstrations, self.replay = (
+            self.replay,
+            Replay(self.supplementary, self.options.buffer_size, self.device),
+        )
+        return ImitationNetworks(self, objective, demonstrations)
 
     def reward(
         self, observation: Any, action: Any, next_observation: Any, terminated: Any = False
@@ -106,11 +119,6 @@ class ILQ(DualAgent):
         if isinstance(learner, ImitationTables):
             rewards = learner.rewards()[self.policy.index(observations), Indexer(self.action_space)(actions)]
         else:
-            problem: Any = learner.problem
-            taken = problem.action_values(
-                self.policy.tensors(observations), torch.as_tensor(actions, device=self.device)
-            )
-            rewards = taken.cpu().numpy() - self.gamma * np.logical_not(terminated) * learner.values(
-                following[0]
-            )
+            later = self.gamma * np.logical_not(terminated) * learner.values(following[0])
+            rewards = learner.action_values(observations, actions) - later
         return rewards[0 if single else slice(None)]

@@ -1,38 +1,68 @@
 """The settings of the dual agents."""
 
-import math
-from collections.abc import Sequence
+import dataclasses
 from dataclasses import dataclass
 
-import numpy as np
-
-from dualrl_agents.options import Options
+from dualrl_agents.networks.agent import LearnerOptions
 from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.divergences.base import Divergence
-from dualrl_plugins.interfaces.solver import DualSolver
 
 
 @dataclass(frozen=True, kw_only=True)
-class DualOptions(Options):
+class NetworkTuning:
+    """Each is for some objectives on networks, and None stands for that objective's default."""
+
+    n_critics: int | None = None
+    """The ensemble's size. Each member holds out that share of the episodes."""
+    n_steps: int | None = None
+    """The steps of an episode that a backup spans."""
+    policy_interval: int | None = None
+    """The critics' updates for each of the policy's."""
+    reference_share: float | None = None
+    """The share of the rows that stay effective when better episodes are cloned more. 1 clones all alike."""
+    standard_errors: float | None = None
+    """How much of the ensemble's spread an advantage must exceed before it counts."""
+    alpha_share: float | None = None
+    """An automatic α, as a share of the typical advantage."""
+    reach: float | None = None
+    """How far a continuous action may move, in standard deviations of the log's."""
+    min_support: float | None = None
+    """A discrete action is barred where the log took it less often than this share of its favourite."""
+    overfit: float | None = None
+    """Weight decay grows until critics shed at most this share of their error on their own rows."""
+    momentum: float | None = None
+    """Adam's first β."""
+    target_rate: float | None = None
+    """The share of the way that Q's slow copy moves in each update."""
+    noise: float | None = None
+    """The standard deviation of a free Dual-Q*'s continuous actions, as a share of their half range."""
+    prior_rows: float | None = None
+    """IL-Q*'s policy decays as if a prior were worth this many rows."""
+    climb: float | None = None
+    pessimism: float | None = None
+    smoothing: float | None = None
+    max_decay: float | None = None
+
+
+TUNING = tuple(field.name for field in dataclasses.fields(NetworkTuning))
+
+
+@dataclass(frozen=True, kw_only=True)
+class DualOptions(NetworkTuning, LearnerOptions):
     divergence: str | Divergence = "chi2"
     """A registered name or an instance."""
     alpha: float | str = "auto"
     """The weight of the divergence, in the env's reward units. "auto" sets it from the data."""
-    solver: str | DualSolver = "auto"
-    """A registered name or an instance. "auto" is `exact` for tables, else `semi_gradient`."""
     entropy: float | str = "auto"
     """λ, the weight of the policy's entropy in Dual-Q* and IL-Q*. Dual-V* has none."""
     telescope: bool | None = None
     """Whether E_data[V(s) - γV(s')] stands in for the start term. None leaves it to the solver."""
     extraction: str = "auto"
-    """How Dual-V*'s networks get a policy: "cloning", "reverse_kl", or cloning with a climb up the backup."""
-    budget: float | Sequence[float] | None = None
-    """The most that the expected discounted total of each of the data's costs may be."""
-    learning_starts: int = 200
-    """Online, how many transitions networks wait for."""
-    train_freq: int | None = None
-    gradient_steps: int | None = None
-    """Online, networks make `gradient_steps` updates for each `train_freq` env steps."""
+    """How networks that are tied to a log get a policy: "cloning", "reverse_kl", or cloning with a climb."""
+    tied: bool | None = None
+    """Whether Dual-Q*'s networks leave the data's policy only on evidence. None: if it has a dataset."""
+    mixing: str = "auto"
+    """How IL-Q*'s networks use supplementary data offline: as a "mixture", or for its "lookalikes"."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -41,11 +71,6 @@ class DualOptions(Options):
         if self.entropy != "auto":
             check_number('entropy, unless it is "auto",', self.entropy)
         self.check_choice("telescope", None, True, False)
+        self.check_choice("tied", None, True, False)
         self.check_choice("extraction", "auto", "cloning", "reverse_kl")
-        self.check_counts("learning_starts", least=0)
-        self.check_counts("train_freq", "gradient_steps")
-
-    @property
-    def budgets(self) -> tuple[float, ...]:
-        given = () if self.budget is None else np.atleast_1d(self.budget).tolist()
-        return tuple(check_number("budget", budget, -math.inf, open_low=True) for budget in given)
+        self.check_choice("mixing", "auto", "mixture", "lookalikes")

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualrl_plugins.core.checks import CoverageWarning
 from dualrl_plugins.data.replay import Transitions, map_leaves
-from dualrl_plugins.nn.policies import draw_rows
+from dualrl_plugins.nn.tabular_policy import draw_rows
 from dualrl_plugins.solvers.table_problem import TableProblem
 from dualrl_plugins.tabular.empirical import Counts, EmpiricalModel
 from dualrl_plugins.tabular.exploration import optimistic_policy

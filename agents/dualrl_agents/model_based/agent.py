@@ -22,7 +22,7 @@ from dualrl_plugins.data.fields import count_rows, leaves
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.interfaces.model import Context, Model, Part
 from dualrl_plugins.interfaces.planner import Planner
-from dualrl_plugins.nn.policies import TabularPolicy
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 from dualrl_plugins.tabular.batch import MDPBatch
 
 MIN_REFILL = 1000  # rows that an agent loaded without its data collects before its networks learn again

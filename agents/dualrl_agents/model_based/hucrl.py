@@ -37,7 +37,7 @@ class Hallucinated(Simulator):
         step = self._reference.step(observations, actions, generator)
         if step.uncertainty is None:
             raise ValueError("HUCRL needs a model whose reference gives the uncertainty of each step.")
-        controls = self._control.forward(self._policy.features(observations), fast=True).tanh()
+        controls = self._control.forward(self._policy.features(observations), allow_bfloat16=True).tanh()
         shifts = self._beta * step.uncertainty * controls.view(observations.shape)
         return step._replace(next_observations=step.next_observations + shifts)
 
@@ -72,9 +72,9 @@ class HUCRL(ModelBasedAgent):
         dynamics = self.hallucinated()
         self.planner.referential_update(dynamics)
         for _ in range(self.context.period if self.context.online else 0):
-            self._raise_hopes(dynamics)
+            self._update_control(dynamics)
 
-    def _raise_hopes(self, dynamics: Hallucinated) -> None:
+    def _update_control(self, dynamics: Hallucinated) -> None:
         """One step of h towards the next states that the critic values most."""
         planner = self.planner
         observations = planner.draw_starts(dynamics, self.batch_size)

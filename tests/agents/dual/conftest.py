@@ -59,7 +59,7 @@ def tiny_agent(noise_env):
             network["features_extractor_kwargs"] = {"features_dim": 8}
         defaults = {"env": env, "seed": 0, "batch_size": 16, "learning_starts": 10, "policy_kwargs": network}
         if policy == "TabularPolicy":
-            del defaults["policy_kwargs"]
+            defaults = {"env": env, "seed": 0}
         return cls(policy, **defaults | {"dataset": Dataset.collect(env, n_steps=100)} | settings)
 
     return make

@@ -28,8 +28,8 @@ class Drift(gym.Env):
 
 
 def test_scales_follow_the_data_after_the_buffer_is_full():
-    scalars = DualQ("MlpPolicy", Drift(), buffer_size=20, **SMALL).learn(100).learner.problem.scalars
-    assert scalars.highest_reward * scalars.value_unit >= 75
+    units = DualQ("MlpPolicy", Drift(), buffer_size=20, **SMALL).learn(100).learner.scales.units
+    assert units.highest_reward >= 75
 
 
 def test_online_imitation_widens_its_scaling():

@@ -45,6 +45,8 @@ def test_every_policy_learns_offline_and_then_online(tiny_agent, cls, kind):
 @pytest.mark.parametrize("kind", ["discrete", "continuous"])
 def test_every_variant_trains_networks(tiny_agent, same_policy, cls, kind):
     for settings in VARIANTS:
+        if cls is ILQ and "extraction" in settings:
+            continue
         agent = tiny_agent(cls, kind, **settings).learn(4)
         untrained = tiny_agent(cls, kind, dataset=agent.dataset, **settings)
         untrained.policy.scaler = agent.policy.scaler

@@ -12,6 +12,7 @@ from dualrl_plugins.nn.policies import MlpPolicy
 from dualrl_plugins.objectives.lookalikes import discounted_sums, lookalikes
 
 SMALL = {"policy_kwargs": {"net_arch": [16]}, "batch_size": 64, "learning_rate": 0.01, "seed": 0}
+ALIKE = {"mixing": "lookalikes"}
 ACTIONS = Box(-1, 1, (1,))
 
 
@@ -58,21 +59,21 @@ def test_lookalikes_are_the_stretches_that_go_on_as_the_expert_does():
 def test_short_episodes_can_be_lookalikes_and_shuffled_rows_are_reported():
     rng = np.random.default_rng(0)
     expert, others = (Dataset.concatenate([gait(rng, 16) for _ in range(20)]) for _ in range(2))
-    assert len(ILQ("MlpPolicy", dataset=expert, supplementary=others).learner.problem.batches.replay) > 400
+    assert len(ILQ("MlpPolicy", dataset=expert, supplementary=others, **ALIKE).learner.batches.replay) > 400
     order = rng.permutation(len(others))
     rows = {name: getattr(others, name)[order] for name in ("observations", "actions", "next_observations")}
     with pytest.warns(UserWarning, match="in the order"):
-        ILQ("MlpPolicy", dataset=gait(rng), supplementary=Dataset(**rows, action_space=ACTIONS))
+        ILQ("MlpPolicy", dataset=gait(rng), supplementary=Dataset(**rows, action_space=ACTIONS), **ALIKE)
 
 
 def test_lookalikes_join_the_demonstrations_again_after_loading(tmp_path):
     rng = np.random.default_rng(0)
     expert, path = gait(rng), tmp_path / "others.npz"
     gait(rng).save(path)
-    agent = ILQ("MlpPolicy", dataset=expert, supplementary=path, **SMALL).learn(5)
+    agent = ILQ("MlpPolicy", dataset=expert, supplementary=path, **ALIKE, **SMALL).learn(5)
     agent.save(tmp_path / "agent")
     loaded = ILQ.load(tmp_path / "agent", dataset=expert, supplementary=path)
-    assert len(loaded.learner.problem.batches.replay) > 500
+    assert len(loaded.learner.batches.replay) > 500
     ours, theirs = (
         one.learn(5).predict(expert.observations, deterministic=True)[0] for one in (agent, loaded)
     )
@@ -86,11 +87,12 @@ def test_ending_pays_only_if_the_expert_ends_sooner_than_the_rest(expert_falls, 
         ended = np.arange(400) < 400 * chance
         return Dataset(states, np.zeros(400, int), next_observations=states, terminations=ended)
 
-    agent = ILQ("MlpPolicy", dataset=steps(expert_falls), supplementary=steps(0.05), **SMALL).learn(1)
-    problem = agent.learner.problem
-    batch = problem.batches.get(0, 0, problem.scalars.value_unit, growing=False)
-    mixed = problem._mixed(batch._replace(discounts=0 * batch.discounts))
-    assert float(mixed.rewards.max()) * problem.scalars.value_unit == pytest.approx(100 if pays else 1, 1e-3)
+    data = {"dataset": steps(expert_falls), "supplementary": steps(0.05), "mixing": "mixture"}
+    agent = ILQ("MlpPolicy", gamma=0.8, **data, **SMALL).learn(300)
+    # Half of the rows pay 1. An expert who goes on being paid after ending makes up for what endings lose.
+    lost = 0.2 + 0.8 * (expert_falls + 0.05) / 2
+    expected = (0.5 + pays * 0.5 * expert_falls * 4) / lost
+    assert agent.values(agent.dataset.observations).mean() == pytest.approx(expected, rel=0.15)
 
 
 @given(st.integers(0, 999), st.integers(1, 40))

@@ -98,7 +98,7 @@ def test_a_finished_table_learns_again_under_new_settings(tiny_agent, solver, ch
 
 
 def test_networks_take_up_a_new_alpha(tiny_agent, same_policy):
-    agent = tiny_agent(DualV, "discrete", alpha=0.5).learn(3)
+    agent = tiny_agent(DualV, "continuous", alpha=0.5).learn(3)
     same, changed = (DualV.load(saved(agent), dataset=agent.dataset, alpha=a).learn(3) for a in (0.5, 50))
     assert same_policy(same, agent.learn(3)) and not same_policy(changed, agent)
 
@@ -216,7 +216,7 @@ def test_a_file_holds_no_pickle(tiny_agent, monkeypatch):
     for module, name in ((pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")):
         monkeypatch.delattr(module, name)
     assert zipfile.ZipFile(file).namelist() == ["agent.json", "tensors.safetensors"]
-    assert json.loads(zipfile.ZipFile(file).read("agent.json"))["format_version"] == 1
+    assert json.loads(zipfile.ZipFile(file).read("agent.json"))["format_version"] == archive.FORMAT_VERSION
     assert DualQ.load(file).num_timesteps == 2
 
 
@@ -286,7 +286,7 @@ def test_expected_costs_follow_a_dataset_in_other_units():
 
 def test_a_loaded_agent_takes_another_batch_size(tiny_agent, noise_env):
     agent = tiny_agent(DualQ, "discrete", dataset=None).learn(15)
-    loaded = DualQ.load(saved(agent), noise_env("discrete")[1], batch_size=4).learn(3)
+    loaded = DualQ.load(saved(agent), noise_env("discrete")[1], batch_size=4).learn(13)
     assert 0 < loaded._metrics()["train/effective_sample_size"] <= 1
 
 

@@ -1,0 +1,1 @@
+"""Agents that learn an `Objective` on networks."""

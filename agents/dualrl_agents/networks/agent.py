@@ -1,0 +1,190 @@
+"""The agent around an objective."""
+
+import copy
+import dataclasses
+import functools
+import math
+from abc import ABCMeta
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dualrl_agents.base import Agent
+from dualrl_agents.networks.learner import NetworkLearner
+from dualrl_agents.options import Options
+from dualrl_plugins.core import registry
+from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.interfaces.objective import Objective, Progress
+from dualrl_plugins.interfaces.solver import DualSolver
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
+
+
+@dataclass(frozen=True, kw_only=True)
+class LearnerOptions(Options):
+    allows_undiscounted = True
+
+    solver: str | DualSolver = "auto"
+    """A registered name or an instance. "auto" is `exact` for tables, else `semi_gradient`."""
+    budget: float | Sequence[float] | None = None
+    """The most that the expected discounted total of each of the data's costs may be."""
+    learning_starts: int = 200
+    """Online, how many transitions networks wait for."""
+    train_freq: int | None = None
+    gradient_steps: int | None = None
+    """Online, networks make `gradient_steps` updates for each `train_freq` env steps."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_counts("learning_starts", least=0)
+        self.check_counts("train_freq", "gradient_steps")
+
+    @property
+    def budgets(self) -> tuple[float, ...]:
+        given = () if self.budget is None else np.atleast_1d(self.budget).tolist()
+        return tuple(check_number("budget", budget, -math.inf, open_low=True) for budget in given)
+
+
+class LearnerAgent(Agent):
+    """Has `solver` optimise an objective, through a `learner` for tables or for networks."""
+
+    options_class: ClassVar[type[Options]] = LearnerOptions
+    learner: Any
+
+    def _policy_defaults(self) -> dict[str, Any]:
+        return {"net_arch": [128, 128]}
+
+    def _setup_model(self) -> None:
+        tabular, solver = isinstance(self.policy, TabularPolicy), self.options.solver
+        if solver == "auto":
+            solver = "exact" if tabular else "semi_gradient"
+        # A copy, since the user's instance may go to other agents too.
+        self.solver = copy.deepcopy(registry.resolve("solver", solver, DualSolver))  # type: ignore[type-abstract]
+        if self.solver.exact and not tabular:
+            raise ValueError('solver="exact" needs TabularPolicy. Use "semi_gradient" with networks.')
+        budgets, costs = self.options.budgets, None if self.dataset is None else self.dataset.costs
+        if budgets and costs is not None and costs[0].size != len(budgets):
+            raise ValueError(f"There are {len(budgets)} budgets for {costs[0].size} costs.")
+        self.learner = self._make_learner(tabular)
+        if not tabular:
+            self.settle(policy_kwargs=self.policy_kwargs | {"net_arch": self.policy.net_arch})
+
+    def _make_learner(self, tabular: bool) -> Any:
+        raise NotImplementedError
+
+    def settle(self, **resolved: Any) -> None:
+        """Record what defaults came to, so that logs show it and model files outlast a change of default."""
+        self.options = dataclasses.replace(self.options, **resolved)
+
+    def new_progress(self) -> Progress:
+        return Progress(float(self.gamma), self.online, self.solver.follows_flow)
+
+    def require_fields(self, fields: Sequence[str]) -> None:
+        for field in fields if self.dataset is not None else ():
+            if getattr(self.dataset, field) is None:
+                raise ValueError(f"{type(self).__name__} needs a dataset with {field} here.")
+
+    @property
+    def shadow_prices(self) -> np.ndarray:
+        """The return that one more unit of each budget would gain."""
+        return self._per_budget("shadow_prices")
+
+    @property
+    def expected_costs(self) -> np.ndarray:
+        """The discounted total of each budgeted cost, as the data predicts it."""
+        return self._per_budget("expected_costs")
+
+    def _per_budget(self, name: str) -> np.ndarray:
+        return np.ravel(getattr(self._solved, name).tolist() if self.options.budgets else [])
+
+    @property
+    def _solved(self) -> Any:
+        """What holds α, costs and prices."""
+        return self.learner.objective if isinstance(self.learner, NetworkLearner) else self.learner.problem
+
+    def _explore(self, observations: Any) -> np.ndarray:
+        return self.learner.explore(observations)
+
+    def _observe(self, transitions: Transitions) -> None:
+        if self.options.budgets and transitions.costs is None:
+            raise ValueError('A budget needs the env to give each step\'s cost as info["cost"].')
+        super()._observe(transitions)
+        self.learner.observe(transitions)
+
+    def _observe_starts(self, observations: Any) -> None:
+        self.learner.observe_starts(observations)
+
+    def _train(self) -> bool:
+        return self.learner.train()
+
+    def _publish(self) -> None:
+        self.learner.publish()
+
+    def _finish(self) -> None:
+        self.learner.finish()
+
+    def _values(self, observations: Any) -> np.ndarray:
+        return self.learner.values(observations)
+
+    def _action_values(self, observations: Any, actions: np.ndarray) -> np.ndarray:
+        return self.learner.action_values(observations, actions)
+
+    def _metrics(self) -> dict[str, float]:
+        return self.learner.metrics()
+
+    def _state(self) -> dict[str, Any]:
+        carried = self.solver.state_dict()
+        return self.learner.state_dict() | ({self._solver_key: carried} if carried else {})
+
+    @property
+    def _solver_key(self) -> str:
+        """Named by class, since `load` can swap the solver for one that the saved state does not fit."""
+        return f"solver {type(self.solver).__name__}"
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state)
+        if self._solver_key in state:
+            self.solver.load_state_dict(state[self._solver_key])
+
+
+class ObjectiveAgent(LearnerAgent):
+    """Learns `objective_class`, whose settings are among its own."""
+
+    objective_class: ClassVar[type[Objective]]
+
+    def _make_learner(self, tabular: bool) -> NetworkLearner:
+        cls, name = self.objective_class, type(self).__name__
+        if tabular:
+            raise ValueError(f"{name} learns networks. Use MlpPolicy, which reads Discrete observations too.")
+        if not cls.has_successor_loss:
+            self.options.refuse("solver", because=f"on {name}, which has no gradient through V(s')")
+        objective = cls(_own_settings(cls, self.options), self.policy.actor, self.new_progress())
+        return NetworkLearner(self, objective, self.replay)
+
+    def _setup_learn(self, *arguments: Any) -> Any:
+        if self.online and "rewards" not in self.learner.objective.needs:
+            raise ValueError(f"{type(self).__name__} reads no rewards, so online it would only copy itself.")
+        return super()._setup_learn(*arguments)
+
+
+def _own_settings(objective: type[Objective], options: Options) -> Any:
+    fields = dataclasses.fields(objective.Settings)
+    return objective.Settings(**{field.name: getattr(options, field.name) for field in fields})
+
+
+@functools.cache
+def agent_for(objective: type[Objective]) -> type[ObjectiveAgent]:
+    """The agent class that learns `objective`, with the same name."""
+    if not (isinstance(objective, type) and issubclass(objective, Objective)):
+        raise TypeError(f"An objective must be a subclass of Objective, unlike {objective!r}.")
+
+    @dataclass(frozen=True, kw_only=True)
+    class Joined(LearnerOptions, objective.Settings):  # type: ignore[name-defined]
+        def __post_init__(self) -> None:
+            LearnerOptions.__post_init__(self)
+            _own_settings(objective, self)
+
+    members = {"objective_class": objective, "options_class": Joined, "__doc__": objective.__doc__}
+    return ABCMeta(objective.__name__, (ObjectiveAgent,), members | {"__module__": "dualrl_agents"})  # type: ignore[return-value]

@@ -1,0 +1,167 @@
+"""Runs an objective on networks: warms up, explores, and follows the learning-rate schedule."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from dualrl_plugins.core.schedules import Schedule
+from dualrl_plugins.data.fields import in_chunks
+from dualrl_plugins.data.replay import Replay, Transitions, as_tensors, map_leaves
+from dualrl_plugins.interfaces.objective import Networks, Objective
+from dualrl_plugins.objectives.budgets import Budgeted
+from dualrl_plugins.solvers.batches import Batches
+from dualrl_plugins.solvers.network_problem import NetworkProblem
+from dualrl_plugins.solvers.scales import Scales
+
+if TYPE_CHECKING:
+    from dualrl_agents.networks.agent import LearnerAgent
+
+MAX_STARTS = 4096
+RANDOM_SHARE = (0.5, 0.02)  # of the first actions online, and of those after a fifth of the run
+SOURCES = {"rewards": "rewards", "next_features": "next_observations", "costs": "costs"}  # in a Dataset
+
+
+class NetworkLearner:
+    def __init__(self, agent: LearnerAgent, objective: Objective, replay: Replay) -> None:
+        self.agent, self.policy = agent, agent.policy
+        self.objective = Budgeted(objective, agent.options.budgets) if agent.options.budgets else objective
+        self.objective.setup(Networks(self.policy))
+        self.objective.to(agent.device)
+        required = self.objective.needs - self.objective.optional
+        agent.require_fields([source for name, source in SOURCES.items() if name in required])
+        self.scales = Scales(self.policy, self.objective)
+        self.batches = Batches(replay, self.policy, self.objective, self.scales, agent.batch_size)
+        self.batches.seed = int(torch.randint(2**62, ()))
+        self.problem = NetworkProblem(self.objective, self.batches, self.policy.extractor)
+        rate = agent.options.learning_rate
+        self._rate = None if rate is None else Schedule("learning_rate", rate)
+        self._owed = 0.0  # updates
+        self.knows_log = False
+        if agent.dataset is not None and "start_features" in self.objective.needs:
+            self._take_starts(agent.dataset)
+
+    def _take_starts(self, dataset: Any) -> None:
+        starts = self.agent.start_observations()
+        if starts is None and self.agent.options.budgets:
+            raise ValueError(
+                "A budget needs start states. Give the dataset initial_observations, or pass env."
+            )
+        self.batches.starts = None if starts is None else as_tensors(starts, self.agent.device)
+        if dataset.action_masks is not None and dataset.initial_observations is None and dataset.n_episodes:
+            firsts = dataset.episode_ends + 1 - dataset.episode_lengths()
+            self.batches.start_masks = as_tensors(dataset.action_masks[firsts], self.agent.device)
+
+    # Online
+
+    def explore(self, observations: Any) -> np.ndarray:
+        """A new policy turns greedy early, and then never tries the actions that would correct its critic."""
+        agent, (first, last) = self.agent, RANDOM_SHARE
+        share = 0.0 if self.knows_log else max(first * (5 * agent._current_progress_remaining - 4), last)
+        if self.problem.updates and agent.rng.random() >= share:
+            self.problem.verify()
+            return self.policy.act(observations, agent.rng, getattr(agent, "_last_masks", None))
+        return agent.random_actions()
+
+    def observe(self, transitions: Transitions) -> None:
+        pass
+
+    def observe_starts(self, observations: Any) -> None:
+        if "start_features" in self.objective.needs and self.batches.start_masks is None:
+            new, old = as_tensors(observations, self.agent.device), self.batches.starts
+            joined = new if old is None else map_leaves(lambda *rows: torch.cat(rows)[-MAX_STARTS:], old, new)
+            self.batches.starts = joined
+
+    # Updates
+
+    def train(self) -> bool:
+        agent, options = self.agent, self.agent.options
+        if agent.online:
+            if len(agent.replay) < max(options.learning_starts, 1):
+                return False
+            self._owed += agent.n_envs * (options.gradient_steps or 1) / (options.train_freq or 1)
+        else:
+            self._owed, self.knows_log = 1, True
+        self.prepare()
+        self.objective.progress.learning_rate.fill_(self.learning_rate(agent._current_progress_remaining))
+        while self._owed >= 1:
+            self._owed -= 1
+            self.problem.update(agent.solver)
+            agent._n_updates += 1
+        return False
+
+    def prepare(self) -> None:
+        self.objective.progress.online = self.agent.online
+        self.scales.fit(*self._replays())
+        self.problem.value_span = self.scales.value_span + self._given_weights() / self.scales.units.unit
+
+    def _replays(self) -> list[Replay]:
+        return [self.batches.replay]
+
+    def _given_weights(self) -> float:
+        """How much a given α or λ can add to a return."""
+        given = (getattr(self.objective.settings, name, None) or 0 for name in ("alpha", "entropy"))
+        return sum(given) * self.scales.units.horizon
+
+    def learning_rate(self, progress_remaining: float) -> float:
+        """Decay settles the final policy, which is the one that the user gets."""
+        if self._rate is not None:
+            return self._rate(progress_remaining)
+        return self.objective.learning_rate * math.sin(progress_remaining * math.pi / 2) ** 2
+
+    def finish(self) -> None:
+        self.problem.check()
+        self.objective.finish()
+
+    def publish(self) -> None:
+        self.problem.verify()
+
+    # Results
+
+    @torch.inference_mode()
+    def values(self, observations: Any) -> np.ndarray:
+        return in_chunks(
+            lambda rows: self._in_reward_units(self.objective.values(self._features(rows), None)),
+            observations,
+        )
+
+    @torch.inference_mode()
+    def action_values(self, observations: Any, actions: np.ndarray) -> np.ndarray:
+        def read(rows: dict[str, Any]) -> np.ndarray:
+            taken = self.policy.actor.from_env(as_tensors(rows["actions"], self.agent.device))
+            return self._in_reward_units(
+                self.objective.action_values(self._features(rows["observations"]), taken[None])
+            )
+
+        return in_chunks(read, {"actions": actions, "observations": observations})
+
+    def _features(self, observations: Any) -> torch.Tensor:
+        return self.policy.features(self.policy.tensors(observations))[None]
+
+    def _in_reward_units(self, values: torch.Tensor) -> np.ndarray:
+        return self.scales.units.zero + self.scales.units.unit * values[0].cpu().double().numpy()
+
+    def metrics(self) -> dict[str, float]:
+        metrics, statistics = self.problem.metrics(), self.problem.statistics
+        if "value" in statistics:
+            metrics["train/value"] = float(self._in_reward_units(statistics["value"].detach()).mean())
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "problem": self.problem.state_dict(),
+            "units": self.scales.state_dict(),
+            "seed": self.batches.seed,
+            "owed": self._owed,
+            "knows_log": self.knows_log,
+            "starts": self.batches.starts,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.problem.load_state_dict(state["problem"])
+        self.scales.load_state_dict(state["units"])
+        self.batches.seed, self._owed, self.knows_log = state["seed"], state["owed"], state["knows_log"]
+        dataset = self.agent.dataset
+        if state["starts"] is not None and (dataset is None or dataset.start_observations() is None):
+            self.batches.starts = map_leaves(lambda leaf: leaf.to(self.agent.device), state["starts"])

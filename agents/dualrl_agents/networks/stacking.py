@@ -1,0 +1,75 @@
+"""Several offline runs in one batch."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dualrl_agents.networks.learner import NetworkLearner
+from dualrl_plugins.solvers.stacking import StackedProblem
+
+FREE_TO_DIFFER = {"learning_rate", "budget", "buffer_size"}
+
+
+def learn_together[A](agents: Sequence[A], total_timesteps: int) -> Sequence[A]:
+    """Have each agent learn offline what `learn(total_timesteps)` would teach it, in stacked updates.
+
+    They may differ in seed, data and fractional settings. Where networks are small, or on a GPU, that is
+    much faster than taking turns. No callback is called, and nothing is logged.
+    """
+    runs: Sequence[Any] = agents
+    for agent in runs:
+        if not isinstance(getattr(agent, "learner", None), NetworkLearner) or agent.online:
+            raise ValueError("Only agents that learn an objective on networks, offline, can be stacked.")
+        if not agent.solver.stackable:
+            raise ValueError(
+                f"{type(agent.solver).__name__} would couple the runs, so they cannot be stacked."
+            )
+        agent.learn(0, log_interval=None)
+        agent.learner.prepare()
+        first, own = _shape_of(runs[0]), _shape_of(agent)
+        if differing := sorted(name for name in first | own if first.get(name) != own.get(name)):
+            raise ValueError(
+                f"Stacked agents may differ only in fractional settings, not in {', '.join(differing)}."
+            )
+    problem = StackedProblem([agent.learner.problem for agent in runs])
+    schedule = [
+        [[agent.learner.learning_rate(1 - done / total_timesteps)] for agent in runs]
+        for done in range(total_timesteps)
+    ]
+    start = problem.updates
+    try:
+        for rates in torch.tensor(schedule, device=runs[0].device):
+            problem.objective.progress.learning_rate.copy_(rates)
+            problem.update(runs[0].solver)
+        problem.check()
+    finally:
+        problem.hand_back()
+        for agent in runs:
+            agent.num_timesteps, agent._total_timesteps = problem.updates - start, total_timesteps
+            agent._n_updates += agent.num_timesteps
+            agent.learner.knows_log = True
+    for agent in runs:
+        agent.learner.finish()
+    return agents
+
+
+def _shape_of(agent: Any) -> dict[str, Any]:
+    """All that decides the shapes and the branches of an update."""
+    objective, learner = agent.learner.objective, agent.learner
+    settings = {field.name: getattr(agent.options, field.name) for field in dataclasses.fields(agent.options)}
+    numbers = {name.rpartition(".")[2] for name, _ in objective.named_buffers()}
+    shape = {
+        name: bool(value) if name in numbers and isinstance(value, int | float) else value
+        for name, value in settings.items()
+        if name not in FREE_TO_DIFFER
+    }
+    parts = {"solver": type(agent.solver), "divergence": type(getattr(agent, "divergence", None))}
+    sizes = [tensor.shape for tensor in objective.state_dict().values()]
+    given = [field is None for field in learner.problem.feed.get(0)], type(learner.problem.feed)
+    return (
+        shape
+        | parts
+        | {"class": type(agent), "spaces": sizes, "data": given, "updates": learner.problem.updates}
+    )

@@ -1,0 +1,49 @@
+"""The settings of the dual objectives on networks."""
+
+from dataclasses import dataclass
+
+from dualrl_plugins.core.checks import check_count, check_number
+from dualrl_plugins.divergences.base import Divergence
+
+MAX_WEIGHT = 100.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class DivergenceSettings:
+    divergence: Divergence
+    alpha: float | None = None
+    """In the env's reward units. None leaves it to the data."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvidenceSettings(DivergenceSettings):
+    """How the policy leaves the log's, as far as held-out episodes bear its critics out."""
+
+    extraction: str = "auto"
+    n_critics: int = 4
+    n_steps: int = 1
+    policy_interval: int = 2
+    reference_share: float = 0.4
+    standard_errors: float = 1.0
+    alpha_share: float = 0.5
+    reach: float = 2.0
+    min_support: float = 0.002
+    overfit: float = 0.05
+    momentum: float = 0.5
+    climb: float = 1.0
+    pessimism: float = 0.0
+    target_rate: float = 0.05
+    smoothing: float = 0.5
+    max_decay: float = 30.0
+
+    def __post_init__(self) -> None:
+        for name in ("n_critics", "n_steps", "policy_interval"):
+            object.__setattr__(self, name, check_count(name, getattr(self, name)))
+        for name in ("standard_errors", "reach"):
+            check_number(name, getattr(self, name))
+        for name in ("alpha_share", "overfit"):
+            check_number(name, getattr(self, name), open_low=True)
+        check_number("min_support", self.min_support, 0, 1, open_low=True)
+        check_number("momentum", self.momentum, 0, 1)
+        if self.reference_share != 1:
+            check_number("reference_share, unless it is 1,", self.reference_share, 0, 1, open_low=True)

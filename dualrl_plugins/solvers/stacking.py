@@ -1,0 +1,55 @@
+"""Several runs of one objective, as one problem."""
+
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from dualrl_plugins.solvers.batches import StackedBatches
+from dualrl_plugins.solvers.network_problem import NetworkProblem
+
+
+def _per_run(module: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*module.parameters(), *module.buffers()) if tensor.dim() > 1]
+
+
+def _moments(problem: NetworkProblem) -> list[Tensor]:
+    adam = problem.optimiser
+    return [*adam.parts(adam.means), *adam.parts(adam.squares)]
+
+
+class StackedProblem(NetworkProblem):
+    """Learns what each of `runs` would have learned alone. `hand_back` gives them their results."""
+
+    def __init__(self, runs: Sequence[NetworkProblem]) -> None:
+        first, self._runs = runs[0], runs
+        if any(parameter.dim() < 2 for parameter in first.modules.parameters()):
+            raise ValueError("Runs with a features extractor or a learned activation cannot be stacked.")
+        objective = copy.deepcopy(first.objective)
+        for stacked, *own in zip(
+            _per_run(objective), *(_per_run(run.objective) for run in runs), strict=True
+        ):
+            stacked.data = torch.cat(own).detach()
+        super().__init__(objective, StackedBatches([run.feed for run in runs]))
+        for stacked, *own in zip(_moments(self), *map(_moments, runs), strict=True):
+            stacked.copy_(torch.cat(own))
+        self.optimiser.corrections.copy_(first.optimiser.corrections)
+        self.updates, self.value_span = first.updates, max(run.value_span for run in runs)
+        numbers = torch.arange(len(runs), device=self.rate.device)
+        self._owners = torch.cat(
+            [numbers.repeat_interleave(p.numel() // len(runs)) for p in self.trained.values()]
+        )
+
+    def apply(self, gradients: Sequence[Tensor]) -> None:
+        self.rate = self.objective.progress.learning_rate.view(-1).index_select(0, self._owners)
+        super().apply(gradients)
+
+    @torch.no_grad()
+    def hand_back(self) -> None:
+        tensors = [*_per_run(self.objective), *_moments(self)]
+        for index, run in enumerate(self._runs):
+            for own, stacked in zip([*_per_run(run.objective), *_moments(run)], tensors, strict=True):
+                own.copy_(stacked.chunk(len(self._runs))[index])
+            run.optimiser.corrections.copy_(self.optimiser.corrections)
+            run.updates, run.statistics = self.updates, {}
