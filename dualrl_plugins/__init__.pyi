@@ -40,4 +40,5 @@ from .tabular.mdp import TabularMDP as TabularMDP
 from .tabular.solution import Solution as Solution
 from .tabular.solve import solve as solve
 from .tracking.base import Logger as Logger
+from .tracking.base import TrackingWarning as TrackingWarning
 from .tracking.wandb_logger import WandbLogger as WandbLogger

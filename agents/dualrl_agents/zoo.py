@@ -1,5 +1,6 @@
 """`python -m dualrl_agents.zoo train|enjoy ...`: RL Zoo's scripts, with every plugin's agents and envs."""
 
+import argparse
 import sys
 
 from dualrl_plugins import available, get, register_envs
@@ -13,9 +14,17 @@ def register() -> None:
     register_envs()
 
 
+def _zoo_algorithm() -> bool:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--algo")
+    return parser.parse_known_args()[0].algo not in available("agent")
+
+
 def main() -> None:
     if sys.argv[1:2] not in (["train"], ["enjoy"]):
         sys.exit("Usage: python -m dualrl_agents.zoo train|enjoy [RL Zoo's options, or --help]")
+    if "--save-replay-buffer" in sys.argv and not _zoo_algorithm():
+        sys.exit("--save-replay-buffer has no effect on these agents: the Zoo saves only its own buffers.")
     register()
     script = sys.argv.pop(1)
     getattr(import_extra(f"rl_zoo3.{script}", "zoo"), script)()

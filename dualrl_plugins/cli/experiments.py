@@ -20,12 +20,12 @@ def demo(
     seed: Seed = 0,
 ) -> None:
     """Run the tabular experiments: two tables and five figures."""
-    from tqdm import tqdm
-
     from dualrl_plugins.cli import demo
+    from dualrl_plugins.core.progress import ProgressBar
 
+    out = out.expanduser()
     out.mkdir(parents=True, exist_ok=True)
-    with tqdm(total=demo.N_STAGES, unit="run", leave=False, disable=not watched()) as bar:
+    with ProgressBar(total=demo.N_STAGES, unit="run", leave=False, disable=not watched()) as bar:
         cars, chains = demo.mountain_car(out, seed, bar.update), demo.chains(out, seed, bar.update)
     print(
         f"Mountain car: the discounted return on the grid, and the mean of {demo.N_EPISODES} real episodes\n"
@@ -92,6 +92,8 @@ def train(
         "loggers": loggers,
     }
     named = {key: value for key, value in named.items() if value not in (None, {}, [])}
+    if twice := settings.flatten(flags).keys() & settings.flatten(named).keys():
+        raise ValueError(f"{min(twice)} is given twice, and one would have no effect.")
     given = settings.merge(settings.read_settings(config or {}), flags, named)
     try:
         result = training.train(given, resume=resume, progress_bar=watched())

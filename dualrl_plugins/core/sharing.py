@@ -12,6 +12,8 @@ from typing import Any, Literal, TypeAliasType, get_args, get_origin
 
 import numpy as np
 
+WITHHELD = "(withheld)"  # what a tracker shows in place of text
+
 
 def is_shareable(value: object) -> bool:
     """Whether `value` holds only numbers, flags and None, at any depth and in the keys of its mappings."""

@@ -1,7 +1,6 @@
 """Envs, datasets, agents and loggers from their settings."""
 
-import os
-import re
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -13,19 +12,17 @@ from dualrl_plugins.core import registry
 from dualrl_plugins.core.environments import make_env
 from dualrl_plugins.core.spaces import is_tabular
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.runs.config import RunConfig, agent_factory, agent_settings
+from dualrl_plugins.runs.config import RunConfig, agent_factory, agent_settings, under_wandb_sweep
 from dualrl_plugins.runs.settings import Settings
-from dualrl_plugins.runs.sources import DATA
+from dualrl_plugins.runs.sources import DATA, DRAWN
 from dualrl_plugins.tracking.base import Logger
-
-PARTS = ("divergence", "model", "solver")
 
 
 def load_dataset(source: str | None, config: RunConfig) -> Dataset | None:
     if source is None:
         return None
     env = None if config.env is None else make_env(config.env, config.env_args)
-    drawn = re.fullmatch(r"(uniform|random):([\d_]+)", source)
+    drawn = DRAWN.fullmatch(source)
     if not drawn:
         return Dataset.load(source, env, config.columns or None)
     if env is None:
@@ -43,10 +40,10 @@ def default_policy(factory: Any, observations: spaces.Space, actions: spaces.Spa
     return "CnnPolicy" if is_image_space(observations) else "MlpPolicy"
 
 
-def agent_arguments(config: RunConfig) -> Settings:
-    """The keyword arguments of the agent, its data included."""
-    arguments = dict(config.settings)
-    for kind in PARTS:
+def make_settings(settings: Settings) -> Settings:
+    """An agent's settings, with the parts and classes that they describe."""
+    arguments = dict(settings)
+    for kind in registry.KINDS:
         if isinstance(arguments.get(kind), dict):
             arguments[kind] = make_part(kind, arguments[kind])
     network = arguments.get("policy_kwargs")
@@ -54,6 +51,12 @@ def agent_arguments(config: RunConfig) -> Settings:
         if name not in torch.nn.modules.activation.__all__:
             raise ValueError(f"activation_fn must name one in torch.nn, such as 'Tanh', not {name!r}.")
         arguments["policy_kwargs"] = network | {"activation_fn": getattr(torch.nn, name)}
+    return arguments
+
+
+def agent_arguments(config: RunConfig) -> Settings:
+    """The keyword arguments of the agent, its data included."""
+    arguments = make_settings(config.settings)
     known = agent_settings(agent_factory(config.agent))
     if config.dataset is not None and known and "dataset" not in known:
         raise ValueError(f"{config.agent} learns online only, and takes no dataset.")
@@ -87,9 +90,10 @@ def make_part(kind: str, described: str | Settings) -> Any:
 
 def wandb_loggers(config: RunConfig, run_id: str) -> list[Logger]:
     """One if the run asks for it, else none."""
-    if "WANDB_SWEEP_ID" in os.environ:  # a sweep agent has chosen the project and the run
-        return [registry.get("logger", "wandb")()]
+    where = {"project": config.wandb, "group": config.wandb_group}
+    if under_wandb_sweep():  # its agent has chosen the run
+        return [registry.get("logger", "wandb")(**where)]
     if config.wandb is None:
         return []
-    where = {"project": config.wandb, "group": config.wandb_group, "dir": config.out}
-    return [registry.get("logger", "wandb")(**where, id=run_id, resume="allow")]
+    folder = config.out and Path(config.out).expanduser()
+    return [registry.get("logger", "wandb")(**where, dir=folder, id=run_id, resume="allow")]

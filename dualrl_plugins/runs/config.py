@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import os
+from annotationlib import Format
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -9,6 +11,7 @@ from dualrl_plugins.core import registry
 from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.core.hookspecs import Factory
 from dualrl_plugins.runs.settings import Settings, check_keys
+from dualrl_plugins.runs.sources import DRAWN
 
 BASELINES = {f"sb3:{name.lower()}": name for name in ("A2C", "DDPG", "DQN", "PPO", "SAC", "TD3")}
 # These say where a run goes and how it is watched. They do not change what it learns.
@@ -85,6 +88,24 @@ class RunConfig:
         except TypeError, ValueError:
             cls.of(settings)  # the cause may be a misspelt key, which this names
 
+    def check_effects(self) -> None:
+        """Refuse a field that differs from its default, and would change nothing."""
+        evaluated = self.env or self.eval_env
+        read = any(source and not DRAWN.fullmatch(source) for source in (self.dataset, self.supplementary))
+        needs = [
+            ("env_args", self.env_args, self.env, "an env"),
+            ("columns", self.columns, read, "a table as the dataset"),
+            ("eval_every", self.eval_every, evaluated, "an env to evaluate in"),
+            ("eval_every", self.eval_every, self.eval_episodes, "eval_episodes above 0"),
+            ("eval_episodes", self.eval_episodes not in (0, RunConfig.eval_episodes), evaluated, "an env"),
+            ("final_episodes", self.final_episodes not in (None, 0, self.eval_episodes), evaluated, "an env"),
+            ("checkpoint_seconds", self.checkpoint_seconds != RunConfig.checkpoint_seconds, self.out, "out"),
+            ("wandb_group", self.wandb_group, self.wandb or under_wandb_sweep(), "a wandb project"),
+        ]
+        for name, given, met, need in needs:
+            if given and not met:
+                raise ValueError(f"{name} has no effect without {need}.")
+
     def flat(self) -> Settings:
         """The inverse of `of`, without the fields that are unset."""
         own = {name: getattr(self, name) for name in FIELDS}
@@ -98,6 +119,10 @@ _TYPES: dict[Any, tuple[Any, str]] = {
     Settings: (dict, "a table"),
     list[Any]: (list, "a list"),
 }
+
+
+def under_wandb_sweep() -> bool:
+    return "WANDB_SWEEP_ID" in os.environ
 
 
 def agent_factory(name: str) -> Factory:
@@ -118,7 +143,7 @@ def agent_settings(factory: Factory) -> set[str]:
         [vars(cls).get("__init__") for cls in factory.__mro__] if isinstance(factory, type) else [factory]
     )
     for function in filter(inspect.isfunction, functions):
-        parameters = inspect.signature(function).parameters.values()
+        parameters = inspect.signature(function, annotation_format=Format.FORWARDREF).parameters.values()
         names |= {item.name for item in parameters if item.kind is not item.VAR_KEYWORD}
         passes_on = any(item.kind is item.VAR_KEYWORD for item in parameters)
         # In `Agent.__init__`, known by these two names, the remaining keywords are the options.

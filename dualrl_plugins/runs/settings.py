@@ -23,7 +23,7 @@ def read_settings(source: Source) -> Settings:
     """The settings in a mapping or a TOML file."""
     if isinstance(source, Mapping):
         return nest(source.items())
-    path = Path(source)
+    path = Path(source).expanduser()
     if path.stat().st_size > LARGEST_FILE:
         raise ValueError(f"{path} is not a config: it is past the limit of {LARGEST_FILE // 2**20} MiB.")
     try:

@@ -1,12 +1,13 @@
 """What happens between a run's timesteps: metrics, evaluations, checkpoints and stopping."""
 
+import shutil
 import signal
 import tempfile
 import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from dualrl_plugins.evaluation.episodes import evaluate
 from dualrl_plugins.runs.config import RunConfig
 from dualrl_plugins.runs.folder import CPU, WALL, Row, RunFolder
+from dualrl_plugins.tracking.base import save_model
 
 EVALUATION_SEED = 1_000_000  # apart from the seeds that training uses
 RETRY_SECONDS = 5.0
@@ -46,6 +48,7 @@ class Supervisor(BaseCallback):
         super().__init__()
         self.config, self.eval_env, self.folder, self.row = config, eval_env, folder, last
         self.stop_signal: int | None = None
+        self._saved_at: int | None = None
         self._spent = last.get(WALL, 0.0), last.get(CPU, 0.0)
 
     def record(self, metrics: dict[str, float], step: int) -> None:
@@ -60,6 +63,7 @@ class Supervisor(BaseCallback):
 
     def _on_training_end(self) -> None:
         self._stop_clocks()
+        self._saved_at = None  # an agent may do more after its last timestep
 
     def _start_clocks(self) -> None:
         self._started = time.perf_counter(), time.process_time()
@@ -86,7 +90,7 @@ class Supervisor(BaseCallback):
             self._stop(self.stop_signal)
         if save_due:
             if self.folder is not None and can_resume(self.model):
-                self._checkpoint(self.folder)
+                self.checkpoint(self.folder)
             self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
         self._start_clocks()
         return True
@@ -110,32 +114,48 @@ class Supervisor(BaseCallback):
 
     def _write(self, path: Path) -> None:
         online = can_resume(self.model) and getattr(self.model, "online", False)
-        self.model.save(path, include=["replay_buffer"] if online else None)
+        save_model(self.model, path, include=["replay_buffer"] if online else None)
 
-    def _checkpoint(self, folder: RunFolder) -> None:
-        try:
-            folder.flush()
+    def _store(self, folder: RunFolder) -> None:
+        folder.flush()
+        if self._saved_at != self.model.num_timesteps:
             self._write(folder.model)
+            self._saved_at = self.model.num_timesteps
+
+    def checkpoint(self, folder: RunFolder) -> None:
+        try:
+            self._store(folder)
         except OSError as error:
             warnings.warn(
-                f"No checkpoint could be written ({error.strerror}). Learning goes on.", stacklevel=1
+                f"No checkpoint could be written ({error.strerror}). The run goes on.", stacklevel=1
             )
 
-    def save(self, folder: RunFolder) -> None:
-        """Write the model, if need be to the temporary directory, or else wait until there is room."""
+    def save(self, folder: RunFolder, result: Row | None = None) -> None:
+        """Write the whole run, if need be to the temporary directory, or else wait until there is room."""
         while True:
             try:
-                self._write(folder.model)
+                self._store(folder)
+                if result is not None:
+                    folder.write_result(result)
                 return
             except OSError as error:
-                problem = f"{folder.model} could not be written ({error.strerror})."
-            try:
-                self._write(rescue := Path(tempfile.mkdtemp(prefix="dualrl-"), "model.zip"))
-            except OSError:
-                warnings.warn(f"{problem} Make room: the run waits, and saves once it can.", stacklevel=1)
-                time.sleep(RETRY_SECONDS)
-            else:
-                raise OSError(f"{problem} It is safe at {rescue}: make room, move it there, and --resume.")
+                problem = f"The run could not be written to {folder.path} ({error.strerror})."
+            if rescued := self._rescue(folder, result):
+                raise OSError(
+                    f"{problem} It is safe at {rescued}: make room, move it to {folder.model}, and --resume."
+                )
+            warnings.warn(f"{problem} Make room: the run waits, and saves once it can.", stacklevel=1)
+            time.sleep(RETRY_SECONDS)
+
+    def _rescue(self, folder: RunFolder, result: Row | None) -> Path | None:
+        with suppress(OSError), ExitStack() as unless_saved:
+            file = Path(tempfile.mkdtemp(prefix="dualrl-"), folder.model.name)
+            unless_saved.callback(shutil.rmtree, file.parent)
+            self._write(file)
+            folder.pack_into(file, result)
+            unless_saved.pop_all()
+            return file
+        return None
 
     @contextmanager
     def catching_signals(self) -> Iterator[None]:

@@ -4,21 +4,23 @@ import dataclasses
 import sys
 import time
 import uuid
+import warnings
 from contextlib import ExitStack
-from pathlib import Path
 
 import gymnasium as gym
 from stable_baselines3.common import logger as sb3
 from stable_baselines3.common.utils import configure_logger
 
 from dualrl_plugins.core.environments import discretized, make_env
+from dualrl_plugins.core.sharing import WITHHELD
 from dualrl_plugins.data.conform import time_limit
 from dualrl_plugins.evaluation.episodes import check_fit, exact_model, exact_returns
 from dualrl_plugins.runs import build
 from dualrl_plugins.runs.config import FIELDS, INCIDENTAL, RunConfig, agent_factory, agent_settings
 from dualrl_plugins.runs.folder import Row, RunFolder
 from dualrl_plugins.runs.settings import Settings, Source, flatten, merge, read_settings
-from dualrl_plugins.runs.sources import DATA, fingerprints, with_absolute_paths
+from dualrl_plugins.runs.shared import shared_settings
+from dualrl_plugins.runs.sources import fingerprints, with_absolute_paths
 from dualrl_plugins.runs.supervisor import Supervisor, can_resume
 from dualrl_plugins.tracking.base import MetricsWriter
 
@@ -32,7 +34,7 @@ def train(config: Source, *, resume: bool = False, wait: bool = False, progress_
     """
     given = with_absolute_paths(read_settings(config))
     out = given.get("out")
-    folder = RunFolder(Path(out).expanduser()) if isinstance(out, str) else None
+    folder = RunFolder(out) if isinstance(out, str) else None
     if folder is None and resume:
         raise ValueError("To resume a run, give its folder as --out.")
     with ExitStack() as stack:
@@ -42,10 +44,12 @@ def train(config: Source, *, resume: bool = False, wait: bool = False, progress_
             stack.enter_context(folder.locked(wait))
             if folder.taken():
                 given = _continued(given, folder, resume)
-                result = folder.read_result()
-                if result is not None and result["step"] >= given["timesteps"]:
-                    return result
-                run = _Run(given, stack, folder.model)
+                folder.unpack()
+                if (result := folder.read_result()) is not None:
+                    folder.check_model()
+                    if result["step"] >= given["timesteps"]:
+                        return result
+                run = _reopened(given, stack, folder)
             else:
                 stack.callback(folder.clear_if_empty)
         return (run or _Run(given, stack)).finish(folder, progress_bar)
@@ -60,28 +64,61 @@ def _continued(given: Settings, folder: RunFolder, resume: bool) -> Settings:
     if not folder.config.exists():
         raise ValueError(f"{folder.path} has no {folder.config.name}, so what it holds cannot be resumed.")
     stored, state = folder.read_config(), folder.read_state()
+    if not isinstance(stored.get("agent"), str):
+        raise ValueError(f"{folder.config} is damaged: it names no agent.")
+    known = agent_settings(agent_factory(stored["agent"]))
+    if known and folder.model.exists():  # it may be from a release whose agent had other settings
+        for key in sorted(stored.keys() - {*known, *FIELDS}):
+            warnings.warn(
+                f"{stored['agent']} has no setting {key!r}, so the run goes on without it.", stacklevel=1
+            )
+            del stored[key]
     given = {key: value for key, value in given.items() if (key, value) != ("policy", "auto")}
     settings = merge(
         stored, {key: value for key, value in given.items() if value is not None or key not in FIELDS}
     )
-    RunConfig.of(settings)
-    before, prints = flatten(stored), fingerprints(settings)
+    config = RunConfig.of(settings)
+    if config.wandb_group != stored.get("wandb_group"):
+        config.check_effects()
+    before, prints = flatten(stored), state.get("data", {})
+    now = {name: digest for name, digest in fingerprints(settings).items() if name in prints}
     for key, value in flatten(settings).items():
-        free = key.split(".")[0] in INCIDENTAL or key in prints  # a data file may have moved
+        free = key.split(".")[0] in INCIDENTAL or key in now  # the data may have moved
         longer = key == "timesteps" and value > before.get(key, 0)
         if value != before.get(key) and not (free or longer):
             raise ValueError(f"The run in {folder.path} has {key}={before.get(key)!r}, not {value!r}.")
-    for name in DATA:
-        if name in prints and state and state["data"].get(name) != prints[name]:
+    for name, digest in now.items():
+        if digest != prints[name]:
             raise ValueError(f"{settings[name]} is not the {name} that the run in {folder.path} began with.")
     return {"timesteps": RunConfig.timesteps} | settings
+
+
+def _reopened(settings: Settings, stack: ExitStack, folder: RunFolder) -> _Run:
+    """An agent names a setting that has no effect. A run that has begun with one goes on without it."""
+    while True:
+        try:
+            return _Run(settings, stack, folder)
+        except ValueError as error:
+            if (idle := getattr(error, "name", None)) not in settings.keys() & folder.read_config().keys():
+                raise
+            settings = {key: value for key, value in settings.items() if key != idle}
+
+
+def _start_again(config: RunConfig, folder: RunFolder) -> None:
+    """Make way for an agent that cannot go on from its model file."""
+    why = f"{config.agent} cannot go on from its model file, which holds pickles and no collected data"
+    if folder.result.exists():
+        raise ValueError(f"{why}, so the run in {folder.path} cannot be made longer. Choose another --out.")
+    warnings.warn(f"{why}. It starts again, and what it had is in {folder.set_aside()}.", stacklevel=1)
 
 
 class _Run:
     """An agent that is ready to learn, and its config with every default filled in."""
 
-    def __init__(self, settings: Settings, stack: ExitStack, checkpoint: Path | None = None) -> None:
+    def __init__(self, settings: Settings, stack: ExitStack, resumed: RunFolder | None = None) -> None:
         config = RunConfig.of(settings)
+        if resumed is None:
+            config.check_effects()
 
         def make(env_id: str | None, arguments: Settings) -> gym.Env | None:
             return None if env_id is None else stack.enter_context(make_env(env_id, arguments))
@@ -91,15 +128,20 @@ class _Run:
             self.eval_env = discretized(other, env)
         arguments = build.agent_arguments(config)
         self.agent, policy = build.make_agent(config, env, arguments)
-        if checkpoint is not None and checkpoint.exists() and can_resume(self.agent):
-            self.agent = type(self.agent).load(checkpoint, env, **arguments)
+        self.loggers = [build.make_part("logger", described) for described in config.loggers]
+        if resumed is not None and resumed.model.exists():
+            if can_resume(self.agent):
+                self.agent = type(self.agent).load(resumed.model, env, **arguments)
+            else:
+                _start_again(config, resumed)
         if self.eval_env is not None:
             check_fit(self.agent, self.eval_env)
-        elif config.eval_every:
-            raise ValueError("eval_every needs an env to evaluate in.")
-        self.loggers = [build.make_part("logger", described) for described in config.loggers]
         known = agent_settings(agent_factory(config.agent)) - {*FIELDS}
-        defaults = {key: value for key, value in getattr(self.agent, "config", {}).items() if key in known}
+        defaults = {
+            key: value
+            for key, value in getattr(self.agent, "config", {}).items()
+            if key in known and WITHHELD not in repr(value)
+        }
         limited = self.eval_env is not None and time_limit(self.eval_env) and config.eval_episodes
         usual_gap = max(config.timesteps // 10, 1) if limited else 0
         self.config = dataclasses.replace(
@@ -123,20 +165,26 @@ class _Run:
         with ExitStack() as stack:
             stack.callback(agent.logger.close)
             for logger in self.loggers + build.wandb_loggers(config, state["id"]):
-                logger.attach(agent, settings, state["logged_until"])
-                stack.callback(lambda logger=logger: logger.detach(results=finished))  # type: ignore[misc]
+                logger.attach(agent, self._tracked(settings), state["logged_until"])
+                stack.push(lambda _, error, __, logger=logger: logger.detach(finished, error))
             with supervisor.catching_signals():
                 self._learn(supervisor, progress_bar)
                 if folder is not None:
-                    supervisor.save(folder)
-            self._record_exact_returns()
-            supervisor.dump(config.final_episodes or 0)
-            finished = True
-            if folder is not None:
-                folder.flush()
-        if folder is not None:
-            folder.write_result(supervisor.row)
+                    supervisor.checkpoint(folder)
+            try:
+                self._record_exact_returns()
+                supervisor.dump(config.final_episodes or 0)
+                finished = True
+            finally:
+                if folder is not None:
+                    supervisor.save(folder, supervisor.row if finished else None)
         return supervisor.row
+
+    def _tracked(self, settings: Settings) -> Settings:
+        """What trackers are told. The agent knows best which of its settings are choices, and not text."""
+        own = {key: value for key, value in getattr(self.agent, "config", {}).items() if key not in FIELDS}
+        told = {key: value for key, value in settings.items() if key not in INCIDENTAL}
+        return shared_settings(told, lambda _: WITHHELD) | own
 
     def _rewind(self, folder: RunFolder, settings: Settings, state: Row) -> Row:
         """Bring the folder back to the agent's timestep. Updates `state`, and returns the last row kept."""
@@ -144,8 +192,8 @@ class _Run:
         state |= folder.read_state() if folder.taken() else {}
         # Trackers have seen the rows that are now dropped, and must not get them twice.
         state["logged_until"] = max([state["logged_until"], *(row["step"] for row in rows)])
+        folder.write_config(settings)  # first, while it is plain whose config.toml is there
         folder.write_state(state | {"data": fingerprints(settings)})
-        folder.write_config(settings)
         until = min(self.agent.num_timesteps, self.config.timesteps - 1)
         folder.rewind(kept := [row for row in rows if row["step"] <= until])
         return kept[-1] if kept else {}

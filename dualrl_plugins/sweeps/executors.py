@@ -6,6 +6,7 @@ It first checks the runs, and starts none if one of them is refused.
 import uuid
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 from functools import partial
 
 from dualrl_plugins.core.extras import import_extra
@@ -60,8 +61,10 @@ def on_cluster(runs: list[Settings], threads: int, scheduler: str) -> Endings:
                     failure = {"error": f"{type(error).__name__}: {error}"}
                 yield futures[future], failure
         finally:
-            client.cancel(list(futures))
-            client.run(_close_on_worker, sweep_id, on_error="ignore")
+            with suppress(OSError):
+                if client.status == "running":  # workers that have lost their scheduler stop by themselves
+                    client.cancel(list(futures))
+                    client.run(_close_on_worker, sweep_id, on_error="ignore")
 
 
 def _run_on_worker(sweep_id: str, threads: int, settings: Settings) -> Failure:

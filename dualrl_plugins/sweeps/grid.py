@@ -13,6 +13,7 @@ from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.runs.config import INCIDENTAL, RunConfig
 from dualrl_plugins.runs.labels import label, split_task
 from dualrl_plugins.runs.settings import Settings, check_keys, flatten, merge, nest
+from dualrl_plugins.runs.shared import shared_settings
 from dualrl_plugins.runs.sources import fingerprints, with_absolute_paths
 
 AXES = ("tasks", "methods", "grid", "seeds")
@@ -34,8 +35,9 @@ def expand(config: Settings, out: Path) -> list[Job]:
     if not isinstance(config.get("grid", {}), dict):
         raise ValueError("grid must be a table of lists, such as `alpha = [0.1, 0.01]` under [grid].")
     grid = flatten(config.get("grid", {}))
-    seeds = _seeds(config.get("seeds", grid.pop("seed", [shared.get("seed", 0)])))
     axes = [_tables(config, "tasks"), _tables(config, "methods")]
+    _check_effects(config, grid, [*axes[0], *axes[1]])
+    seeds = _seeds(config.get("seeds", grid.pop("seed", [shared.get("seed", 0)])))
     axes += [
         [nest([(key, value)]) for value in _listed(f"grid.{key}", values)] for key, values in grid.items()
     ]
@@ -52,21 +54,48 @@ def expand(config: Settings, out: Path) -> list[Job]:
         methods.append(_described(method, "agent", split_task(shared)[1], split_task(chosen)[1]))
 
     groups: dict[tuple[str, str], Settings] = {}
-    for point, names in zip(
-        points, zip(label(tasks, "env"), label(methods, "agent"), strict=True), strict=True
-    ):
+    shown = list(zip(label(tasks, "env"), label(methods, "agent"), strict=True))
+    for point, names in zip(points, shown, strict=True):
         if groups.setdefault(names, point) != point:
             raise ValueError(
                 f"Two kinds of run would both be shown as {': '.join(names)!r}. Name them apart."
             )
-    jobs = []
+    jobs, public = [], {}
+    if any(point.get("wandb") for point in points):
+        public = dict(
+            zip(shown, zip(_public(tasks, "env"), _public(methods, "agent"), strict=True), strict=True)
+        )
     for names, point in groups.items():
         folder = out / _folder_name(point)
-        group = {"wandb_group": ": ".join([out.name, *names])[:128]} if point.get("wandb") else {}
+        group = {"wandb_group": ": ".join([out.name, *public[names]])[:128]} if point.get("wandb") else {}
         jobs += [
             Job(*names, group | point | {"seed": seed, "out": str(folder / f"seed-{seed}")}) for seed in seeds
         ]
     return jobs
+
+
+def _check_effects(config: Settings, grid: Settings, tables: list[Settings]) -> None:
+    if sum(("seed" in config, "seeds" in config, "seed" in grid)) > 1:
+        raise ValueError("Give only one of seed, seeds and grid.seed: the others would have no effect.")
+    if any("seed" in table for table in tables):
+        raise ValueError("seed has no effect in a task or a method. Give `seeds` at the top.")
+    if any("out" in table for table in (grid, *tables)):
+        raise ValueError("out has no effect in a task, a method or the grid. Give it at the top.")
+    if "name" in config or "name" in grid:
+        raise ValueError("name has no effect outside [[tasks]] and [[methods]].")
+
+
+def _public(described: list[Settings], head: str) -> list[str]:
+    """Labels for a tracker, in which each text is a number, and no data has its folder."""
+    numbers: dict[str, int] = {}
+
+    def number(value: Any) -> str:
+        return f"#{numbers.setdefault(repr(value), len(numbers) + 1)}"
+
+    labels = label([shared_settings(settings, number) for settings in described], head)
+    private = label(described, head)
+    clash = len(set(labels)) < len(set(private))  # as for two files of one name
+    return [f"{text} {number(own)}" if clash else text for text, own in zip(labels, private, strict=True)]
 
 
 def check_runs(runs: list[Settings]) -> None:
@@ -74,6 +103,8 @@ def check_runs(runs: list[Settings]) -> None:
     from dualrl_plugins.core.environments import make_env
 
     configs = [RunConfig.of(settings) for settings in one_of_each_kind(runs)]
+    for config in configs:
+        config.check_effects()
     for env, arguments in {(config.env, json.dumps(config.env_args)) for config in configs}:
         if env is not None:
             make_env(env, json.loads(arguments)).close()

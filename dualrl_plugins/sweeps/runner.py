@@ -4,13 +4,13 @@ import importlib
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
-from tqdm import tqdm
 
 from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.core.progress import ProgressBar
 from dualrl_plugins.runs.folder import RunFolder, write_text
 from dualrl_plugins.runs.settings import Source, read_settings
 from dualrl_plugins.sweeps import executors
@@ -68,7 +68,7 @@ def sweep(
         endings = executors.in_this_process(pending, threads)
     done, failures = len(runs) - len(pending), {}
     with closing(endings):
-        for folder, failure in tqdm(
+        for folder, failure in ProgressBar(
             endings, total=len(runs), initial=done, unit="run", disable=not progress_bar
         ):
             failures[folder] = failure
@@ -77,16 +77,24 @@ def sweep(
 
     results = Results([_ended_run(job, failures.get(job.settings["out"])) for job in jobs], metrics)
     if report:
-        _report(results, out)
+        try:
+            _report(results, out)
+        except OSError as error:  # the runs' own errors may say where a full disk sent their models
+            warnings.warn(f"The report could not be written: {error}", stacklevel=2)
     return results
 
 
 def _ended_run(job: Job, failure: Failure) -> Run:
     folder, error = RunFolder(job.settings["out"]), None
-    if (result := folder.read_result()) is None:
+    try:
+        result = folder.read_result()
+    except ValueError as damage:
+        result, failure = None, {"error": str(damage)}
+    if result is None:
         failure = failure or {"error": f"Its worker and this machine do not share {folder.path}."}
         error = failure["error"]
-        write_text(folder.path / "error.txt", failure.get("traceback", error))
+        with suppress(OSError):
+            write_text(folder.path / "error.txt", failure.get("traceback", error))
     else:
         (folder.path / "error.txt").unlink(missing_ok=True)
     return Run(job.task, job.method, job.settings["seed"], folder, result, error)

@@ -64,12 +64,14 @@ class Pool:
 
     def _start(self) -> Any:
         path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        # Dask sets this for its workers. It hands memory back after each update, which doubles a run's time.
+        inherited = {name: value for name, value in os.environ.items() if name != "MALLOC_TRIM_THRESHOLD_"}
         worker = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | self._environment | path,
+            env=inherited | self._environment | path,
             start_new_session=True,  # Ctrl-C reaches the sweep alone, which then closes its workers
         )
         self._all.append(worker)

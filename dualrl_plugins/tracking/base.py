@@ -1,5 +1,6 @@
 """The interface of an experiment tracker."""
 
+import sys
 import tempfile
 import warnings
 from abc import abstractmethod
@@ -13,6 +14,8 @@ import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import KVWriter
+
+from dualrl_plugins.core.sharing import split_arguments
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +31,11 @@ class Logger(BaseCallback):
     A subclass writes `log`, and as many of the other four methods as it needs. An error in one of
     them is a warning, and never stops learning.
     """
+
+    error: BaseException | None = None
+    """For `close`: what ended the run, if it did not finish."""
+    _earlier_error: BaseException | None = None
+    _outputs: list[KVWriter] | None = None  # those of the model, while this is among them
 
     def start(self, config: dict[str, Any]) -> None:
         """Begin a run with these settings. `self.model` is the agent."""
@@ -49,18 +57,25 @@ class Logger(BaseCallback):
         self, model: BaseAlgorithm, config: dict[str, Any] | None = None, logged_until: int = -1
     ) -> None:
         """Call `start`, then `log` for every row that `model` dumps after the step `logged_until`."""
-        self.model, self._logged_until = model, logged_until
+        self.abandon()
+        self.model, self._logged_until, self.error = model, logged_until, None
         self._failed: set[str] = set()
         self._writer = MetricsWriter(self._write)
         with self._surviving("start"):
             self.start(config_of(model) | (config or {}))
-            model.logger.output_formats.append(self._writer)
+            self._outputs = model.logger.output_formats
+            self._outputs.append(self._writer)
 
-    def detach(self, results: bool = True) -> None:
-        """Record the figures and the model if `results`, then `close`."""
-        if "start" in self._failed:
+    def abandon(self) -> None:
+        """End a run that is still open. Stable-Baselines3 tells no callback of a crash."""
+        self.detach(results=False, error=RuntimeError("Learning stopped before its end."))
+
+    def detach(self, results: bool = True, error: BaseException | None = None) -> None:
+        """Record the figures and the model if `results`, then `close`. A second call does nothing."""
+        if self._outputs is None:
             return
-        self.model.logger.output_formats.remove(self._writer)
+        self._outputs.remove(self._writer)
+        self._outputs, self.error = None, error
         if results and type(self).log_figure is not Logger.log_figure:
             with self._surviving("log_figure"):
                 from dualrl_plugins.plots.agents import agent_figures
@@ -69,7 +84,7 @@ class Logger(BaseCallback):
                     self.log_figure(name, figure, self.model.num_timesteps)
         if results and type(self).log_model is not Logger.log_model:
             with self._surviving("log_model"), tempfile.TemporaryDirectory() as folder:
-                self.model.save(path := Path(folder, "model.zip"))
+                save_model(self.model, path := Path(folder, "model.zip"))
                 self.log_model(path)
         with self._surviving("close"):
             self.close()
@@ -90,13 +105,15 @@ class Logger(BaseCallback):
                 warnings.warn(message, TrackingWarning, stacklevel=3)
 
     def _on_training_start(self) -> None:
+        self._earlier_error = sys.exception()  # `learn` may be called from an `except` block
         self.attach(self.model)
 
     def _on_step(self) -> bool:
         return True
 
     def _on_training_end(self) -> None:
-        self.detach()
+        if self._outputs is not None:
+            self.detach(error=None if sys.exception() is self._earlier_error else sys.exception())
 
 
 class MetricsWriter(KVWriter):
@@ -117,8 +134,14 @@ class MetricsWriter(KVWriter):
 
 
 def config_of(model: BaseAlgorithm) -> dict[str, Any]:
-    """An agent's `config`, or the plain public attributes of an algorithm that has none."""
+    """An agent's `config`, or the public numbers and flags of an algorithm that has none."""
     if hasattr(model, "config"):
         return model.config
     plain = {name: value for name, value in vars(model).items() if isinstance(value, str | int | float)}
-    return {"agent": type(model).__name__} | {name: plain[name] for name in plain if name[0] != "_"}
+    shared, _ = split_arguments({name: plain[name] for name in plain if name[0] != "_"})
+    return {"agent": type(model).__name__} | shared
+
+
+def save_model(model: BaseAlgorithm, path: Path, **options: Any) -> None:
+    """Stable-Baselines3 would put the path of its logs into the file."""
+    model.save(path, exclude=["tensorboard_log"], **options)

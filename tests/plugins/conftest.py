@@ -69,6 +69,8 @@ def read_wandb():
                 run.id, run.project, run.group = record.run.run_id, record.run.project, record.run.run_group
                 run.config |= items(record.run.config.update)
             run.config |= items(record.config.update)
+            if record.HasField("exit"):
+                run.exit_code = record.exit.exit_code
             run.rows += [items(record.history.item)] * record.HasField("history")
             run.artifacts += [record.artifact] * record.HasField("artifact")
         return run

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dualrl_plugins import train
 from dualrl_plugins.runs.config import RunConfig, agent_settings
 from dualrl_plugins.runs.labels import label_runs
 from dualrl_plugins.runs.settings import parse_flags, parse_value, read_settings, to_toml
@@ -96,3 +97,25 @@ def test_labels_show_only_what_differs():
         base | {"agent": "b"},
     ]
     assert label_runs(runs) == [("E x.npz", method) for method in ("a eta=1", "a eta=1", "a eta=2", "b")]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"env_args": {"n": 3}},
+        {"eval_every": 5},
+        {"eval_episodes": 3},
+        {"final_episodes": 3},
+        {"eval_every": 5, "eval_episodes": 0, "env": "Taxi-v4"},
+        {"columns": {"actions": "a"}, "env": "Taxi-v4", "dataset": "random:9"},
+        {"checkpoint_seconds": 5},
+        {"wandb_group": "mine"},
+    ],
+)
+def test_a_setting_with_no_effect_is_refused(change):
+    with pytest.raises(ValueError, match=f"^{next(iter(change))} has no effect"):
+        train({"agent": "dual-v", "dataset": "log.npz"} | change)
+
+
+def test_a_setting_that_is_given_twice_is_refused(dualrl):
+    assert "agent is given twice" in dualrl("train dual-v --agent cdpo --env Taxi-v4").err

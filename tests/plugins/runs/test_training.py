@@ -104,7 +104,7 @@ def test_kills_at_random_moments_change_nothing(tmp_path):
 @pytest.mark.parametrize("config", [NETWORK, TABLE | {"timesteps": 40, "log_every": 5, "eval_every": 20}])
 def test_a_crash_after_a_checkpoint_leaves_no_torn_or_repeated_row(tmp_path, monkeypatch, config):
     train(config | {"out": tmp_path / "whole"})
-    folder, checkpoint = RunFolder(tmp_path / "crashed"), supervisor.Supervisor._checkpoint
+    folder, checkpoint = RunFolder(tmp_path / "crashed"), supervisor.Supervisor.checkpoint
 
     def save_at_10_and_crash_at_22(self, folder):
         if self.num_timesteps == 10:
@@ -112,7 +112,7 @@ def test_a_crash_after_a_checkpoint_leaves_no_torn_or_repeated_row(tmp_path, mon
         assert self.num_timesteps < 22
 
     with monkeypatch.context() as patch, pytest.raises(AssertionError):
-        patch.setattr(supervisor.Supervisor, "_checkpoint", save_at_10_and_crash_at_22)
+        patch.setattr(supervisor.Supervisor, "checkpoint", save_at_10_and_crash_at_22)
         train(config | {"out": folder.path, "checkpoint_seconds": 0})
     folder.metrics.write_bytes(folder.metrics.read_bytes() + b'{"step": 2')
     train({"out": folder.path}, resume=True)

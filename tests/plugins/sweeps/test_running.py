@@ -12,6 +12,7 @@ import pytest
 from dualrl_plugins import sweep
 from dualrl_plugins.runs.settings import to_toml
 from dualrl_plugins.sweeps.results import Results
+from dualrl_plugins.sweeps.worker import Pool
 
 LAKE = {"agent": "psrl", "env": "FrozenLake-v1", "timesteps": 20, "eval_every": 10, "eval_episodes": 2}
 # An env that does one odd thing at its fifth step, or only the first time if it is given a marker file.
@@ -27,7 +28,7 @@ class Odd(FrozenLakeEnv):
     def step(self, action):
         self.steps += 1
         print("noise on stdout")
-        assert torch.get_num_threads() == 1
+        assert torch.get_num_threads() == 1 and "MALLOC_TRIM_THRESHOLD_" not in os.environ
         if self.steps == 5 and self.act and not (self.marker and self.marker.exists()):
             if self.marker:
                 self.marker.write_text(str(os.getppid()))
@@ -43,7 +44,7 @@ def odd(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("envs")).joinpath("odd_env.py").write_text(ODD_ENV)
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
-        yield LAKE | {"env": "odd_env:Odd-v0", "eval_episodes": 0}
+        yield LAKE | {"env": "odd_env:Odd-v0", "eval_every": 0, "eval_episodes": 0}
 
 
 def test_the_command_reports_skips_finished_runs_and_survives_a_failure(dualrl):
@@ -122,3 +123,53 @@ def test_a_cluster_of_two_finishes_though_it_loses_a_worker(odd, tmp_path):
     assert not killer.is_alive() and not results.failures
     for run in results.runs:
         assert run.curve("step")[0].tolist() == list(range(1, 21))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 1, "seeds": 2},
+        {"seeds": 2, "grid": {"seed": [3]}},
+        {"methods": [{"seed": 1}]},
+        {"tasks": [{"out": "elsewhere"}]},
+        {"name": "mine"},
+        {"wandb_group": "mine"},
+    ],
+)
+def test_a_setting_with_no_effect_stops_a_sweep_before_any_run(tmp_path, change):
+    with pytest.raises(ValueError, match="no effect"):
+        sweep(LAKE | change, tmp_path / "runs", workers=0)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_damaged_result_costs_no_other_run(tmp_path):
+    config = LAKE | {"seeds": 2}
+    sweep(config, tmp_path, workers=0, report=False).runs[0].folder.result.write_text("{")
+    damaged, sound = sweep(config, tmp_path, workers=0, report=False).runs
+    assert "result.json is damaged" in damaged.error and sound.result
+
+
+def test_a_lost_scheduler_fails_the_unfinished_runs_at_once(tmp_path, monkeypatch):
+    started, lost = threading.Event(), threading.Event()
+    monkeypatch.setattr(Pool, "run", lambda *_: started.set() or lost.wait(1))
+    here = "127.0.0.1:0"
+    cluster = distributed.LocalCluster(
+        n_workers=1,
+        threads_per_worker=1,
+        processes=False,
+        protocol="tcp",
+        host="127.0.0.1",
+        dashboard_address=here,
+        worker_dashboard_address=here,
+        scheduler_kwargs={"dashboard": False},
+        local_directory=tmp_path,
+    )
+    stop = lambda: started.wait() and cluster.sync(cluster.scheduler.close)  # noqa: E731
+    with cluster:
+        threading.Thread(target=stop, daemon=True).start()
+        start = time.monotonic()
+        results = sweep(LAKE | {"seeds": 3}, tmp_path / "runs", scheduler=cluster.scheduler_address)
+        seconds = time.monotonic() - start
+        lost.set()
+    assert len(results.failures) == 3 and "scheduler" in results.failures[-1].error
+    assert "0 of 3" in (tmp_path / "runs/summary.md").read_text() and seconds < 20

@@ -7,12 +7,12 @@ import gymnasium as gym
 import pytest
 import wandb
 from stable_baselines3 import A2C
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import configure
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dualrl_agents import CDPO, DualV
-from dualrl_plugins import Dataset, Logger, WandbLogger, load_model, train
-from dualrl_plugins.tracking.base import TrackingWarning
+from dualrl_plugins import Dataset, Logger, TrackingWarning, WandbLogger, load_model, train
 
 
 class Memory(Logger):
@@ -105,6 +105,7 @@ def test_a_resumed_run_stays_one_wandb_run_with_no_row_twice(tmp_path, read_wand
     train(config, resume=True)
     first, second = read_wandb(tmp_path)
     assert first.id == second.id and second.group == "a group"
+    assert (first.exit_code, second.exit_code) == (1, 0)
     assert [row["global_step"] for row in first.rows + second.rows] == [10, 20, 30, 40]
 
 
@@ -145,3 +146,45 @@ def test_with_its_server_down_wandb_records_offline(tmp_path, read_wandb, monkey
             server.shutdown()
     (run,) = read_wandb(tmp_path)
     assert run.rows[0]["rollout/regret"] == agent.regret
+
+
+class Crash(BaseCallback):
+    def _on_step(self):
+        return self.n_calls < 5 or 1 / 0
+
+
+def test_a_crash_fails_the_wandb_run_and_keeps_its_model(tmp_path, read_wandb):
+    with pytest.raises(ZeroDivisionError):
+        chain_agent().learn(20, [WandbLogger(dir=tmp_path, id="lr=0.1"), Crash()])
+    (run,) = read_wandb(tmp_path)
+    assert run.exit_code == 1 and [artifact.name for artifact in run.artifacts] == ["model-lr_0.1"]
+
+
+def test_an_earlier_error_does_not_fail_a_run_and_a_second_end_is_harmless():
+    try:
+        raise ValueError
+    except ValueError:
+        chain_agent().learn(5, logger := Memory())
+    assert logger.closed and logger.error is None
+    logger.closed = False
+    logger.on_training_end()  # as RL Zoo does
+    assert not logger.closed
+
+
+def test_a_crashed_baselines_run_is_failed_and_not_adopted(tmp_path, read_wandb):
+    model = A2C("MlpPolicy", "CartPole-v1")
+    model.set_logger(configure(str(tmp_path), []))
+    with pytest.raises(ZeroDivisionError):
+        model.learn(20, [WandbLogger("one", dir=tmp_path), Crash()])
+    model.gamma = 0.5
+    model.learn(5, [WandbLogger("two", dir=tmp_path), WandbLogger()])  # the last joins a live run
+    runs = {run.project: (run.exit_code, run.config["gamma"]) for run in read_wandb(tmp_path)}
+    assert runs == {"one": (1, 0.99), "two": (0, 0.5)}
+    assert wandb.run is None and not model.logger.output_formats
+
+
+@pytest.mark.parametrize("kind", [dict, wandb.Settings])
+def test_a_users_wandb_settings_join_the_private_ones(tmp_path, kind):
+    logger = WandbLogger(dir=tmp_path, settings=kind(host="mine"))
+    chain_agent().learn(2, logger)
+    assert (logger.run.settings.host, logger.run.settings.console) == ("mine", "off")
