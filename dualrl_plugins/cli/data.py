@@ -1,12 +1,37 @@
 """The commands for datasets."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from dualrl_plugins.cli.options import Columns, Env, EnvArgs, Seed
 from dualrl_plugins.cli.output import watched
+
+if TYPE_CHECKING:
+    from dualrl_plugins.data.dataset import Dataset
+
+Log = Annotated[str, Argument(metavar="DATA", help="A file or folder, or a Minari dataset's id.")]
+OneStep = Annotated[bool, Option("--one-step", help="Each row is a whole episode, as in a bandit log.")]
+Ends = Annotated[
+    Literal["terminated", "truncated", "early"] | None,
+    Option(help="How episodes end, where the file and the env leave it open."),
+]
+
+
+def read_log(
+    data: str,
+    columns: list[str] | None = None,
+    one_step: bool = False,
+    ends: str | None = None,
+    env: Any = None,
+    like: Any = None,
+) -> Dataset:
+    """The log that the options `Log`, `Columns`, `OneStep` and `Ends` describe."""
+    from dualrl_plugins.data.dataset import Dataset
+    from dualrl_plugins.runs.settings import parse_columns
+
+    return Dataset.load(data, env, parse_columns(columns or []), one_step=one_step, ends=ends, like=like)
 
 
 def collect(
@@ -61,16 +86,17 @@ def collect(
 
 
 def inspect(
-    data: Annotated[str, Argument(metavar="DATA", help="A file, or a Minari dataset's id or folder.")],
+    data: Log,
     env: Env = None,
     env_args: EnvArgs = None,
     columns: Columns = None,
+    one_step: OneStep = False,
+    ends: Ends = None,
 ) -> None:
-    """Show what a dataset holds, and what looks wrong with it."""
+    """Show what a dataset holds, how each column was read, and what looks wrong."""
     from dualrl_plugins.core.environments import make_env
-    from dualrl_plugins.data.dataset import Dataset
     from dualrl_plugins.data.summary import summarize
-    from dualrl_plugins.runs.settings import parse_columns, parse_pairs
+    from dualrl_plugins.runs.settings import parse_pairs
 
     world = None if env is None else make_env(env, parse_pairs(env_args or []))
-    print(summarize(Dataset.load(data, world, parse_columns(columns or []) or None)))
+    print(summarize(read_log(data, columns, one_step, ends, world)))

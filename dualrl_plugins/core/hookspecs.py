@@ -43,5 +43,10 @@ def dualrl_loggers() -> Factories | None:
 
 
 @hookspec
+def dualrl_formats() -> Factories | None:
+    """Readers of logs. Each takes a path, and gives a table, a `Dataset`, or None if it is not its format."""
+
+
+@hookspec
 def dualrl_envs() -> None:
     """Register environments with Gymnasium."""

@@ -14,7 +14,7 @@ import pluggy
 from dualrl_plugins.core import hookspecs
 from dualrl_plugins.core.hookspecs import Factory
 
-KINDS = ("divergence", "model", "solver", "objective", "agent", "logger")
+KINDS = ("divergence", "model", "solver", "objective", "agent", "logger", "format")
 T = TypeVar("T")
 
 

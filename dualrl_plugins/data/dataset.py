@@ -14,18 +14,16 @@ from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.core.environments import as_env
 from dualrl_plugins.core.spaces import SPACES
 from dualrl_plugins.data import collect, episodes, formats, inference
-from dualrl_plugins.data.conform import env_spaces, unreliable_spaces
 from dualrl_plugins.data.fields import DataWarning as DataWarning
-from dualrl_plugins.data.fields import Field, Fields, join, take
+from dualrl_plugins.data.fields import Field, Fields, take
 from dualrl_plugins.data.formats.columns import ColumnMap
+from dualrl_plugins.data.formats.options import Options
 from dualrl_plugins.data.formats.sb3 import read_replay_buffer
-from dualrl_plugins.data.masks import MASKS, following_masks
+from dualrl_plugins.data.joining import join_logs
+from dualrl_plugins.data.masks import following_masks
+from dualrl_plugins.data.schema import Schema, translation
+from dualrl_plugins.data.settling import AMBIGUOUS, fit_to_env
 from dualrl_plugins.data.validation import PER_ROW, validate
-
-AMBIGUOUS = (
-    "This data does not tell time-outs from terminations. Pass the env that made it, whose time limit "
-    "settles that: Dataset.load(path, env=env), the agent's env, or --env on the command line."
-)
 
 
 class Dataset:
@@ -87,6 +85,7 @@ class Dataset:
         self.initial_observations: Field = fields.get("initial_observations")
         self.observation_space: Space | None = fields.get("observation_space")
         self.action_space: Space | None = fields.get("action_space")
+        self.schema: Schema | None = fields.get("schema")
         self.dropped_rows: int = fields.get("dropped_rows", 0)
 
     @classmethod
@@ -113,33 +112,62 @@ class Dataset:
 
     @classmethod
     def load(
-        cls, path_or_minari_id: str | os.PathLike[str], env: Any = None, columns: ColumnMap | None = None
+        cls,
+        path_or_minari_id: str | os.PathLike[str],
+        env: Any = None,
+        columns: ColumnMap | None = None,
+        *,
+        one_step: bool = False,
+        ends: str | None = None,
+        like: Schema | None = None,
     ) -> Dataset:
-        """Read an npz, HDF5, CSV or Parquet file, or a Minari dataset by its id or folder.
+        """Read a file or a folder in any registered format, or a Minari dataset by its id.
 
-        `env` gives the spaces, and tells time-outs from terminations. `columns` is as in `from_frame`.
+        The other arguments are as in `from_frame`.
         """
-        return cls._read(formats.read(path_or_minari_id, columns), env)
+        options = Options.of(columns, one_step, ends, env is not None, like)
+        return cls._read(formats.read(path_or_minari_id, options), env, options, like)
 
     @classmethod
-    def from_frame(cls, frame: Any, env: Any = None, columns: ColumnMap | None = None) -> Dataset:
+    def from_frame(
+        cls,
+        frame: Any,
+        env: Any = None,
+        columns: ColumnMap | None = None,
+        *,
+        one_step: bool = False,
+        ends: str | None = None,
+        like: Schema | None = None,
+    ) -> Dataset:
         """Read a data frame or a dict of columns, with one row per step.
 
+        `env` gives the spaces, and tells time-outs from terminations. Without one, `ends` may.
         `columns` names those without a conventional name: `{"observations": ["x", "v"], "episodes": "run"}`.
+        With `one_step`, each row is a whole episode. `like` is the schema of a model or of another dataset.
         """
-        return cls._read(formats.read_frame(frame, columns), env)
+        options = Options.of(columns, one_step, ends, env is not None, like)
+        return cls._read(formats.read_frame(frame, options), env, options, like)
 
     @classmethod
     def from_replay_buffer(cls, buffer: Any, env: Any = None) -> Dataset:
         """Copy a Stable-Baselines3 replay buffer, oldest step first, with actions in the env's units."""
-        return cls._read(read_replay_buffer(buffer), env)
+        return cls._read(read_replay_buffer(buffer), env, Options(), None)
 
     @classmethod
-    def _read(cls, fields: Fields, env: Any) -> Dataset:
+    def _read(cls, fields: Fields, env: Any, options: Options, like: Schema | None) -> Dataset:
         # One dict passes through every stage, so that an array is freed as soon as it is replaced.
-        if env is not None:
+        usual_ends = fields.pop("usual_ends", None)
+        if options.one_step:
+            fields.update(terminations=True, truncations=None, ambiguity=None, initial_observations=None)
+            fields.update(next_observations=fields["observations"], next_action_masks=None)
+        if like is not None and fields.get("schema"):
+            translation.translate(fields, like)
+        if env is not None or (fields.get("ambiguity") and (options.ends or usual_ends)):
             validate(fields)
-            _fit_to_env(fields, env, {}, ())
+            if ends := options.ends or (env is None and usual_ends):
+                episodes.settle_without_env(fields, ends)
+        if env is not None:
+            fit_to_env(fields, env, {}, ())
         return cls._of(fields)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -195,11 +223,20 @@ class Dataset:
         `inferred` names the arguments that were themselves inferred, from another log: those refuse no row.
         """
         fields = dict(self._fields)
-        _fit_to_env(fields, env, dict(zip(SPACES, (observation_space, action_space), strict=True)), inferred)
+        fit_to_env(fields, env, dict(zip(SPACES, (observation_space, action_space), strict=True)), inferred)
+        return self._of(fields)
+
+    def like(self, schema: Schema | None) -> Dataset:
+        """This table with the columns, categories and action labels of another's `schema`."""
+        if schema is None or self.schema is None:
+            return self
+        fields = dict(self._fields)
+        translation.translate(fields, schema)
         return self._of(fields)
 
     def for_model(self, model: Any, env: Any = None) -> Dataset:
-        """`for_env` with the spaces of a model or policy, where it has any."""
+        """`for_env` with the spaces of a model or policy, and in its schema's labels, where it has those."""
+        self = self.like(getattr(model, "schema", None))
         spaces = [getattr(model, name, None) for name in SPACES]
         return self.for_env(env, *spaces, inferred=getattr(model, "inferred_spaces", ()))
 
@@ -263,28 +300,7 @@ class Dataset:
             raise ValueError("There are no datasets to concatenate.")
         if any(part.ambiguous for part in parts):
             raise ValueError(AMBIGUOUS)
-        fields: Fields = {"dropped_rows": sum(part.dropped_rows for part in parts)}
-        for name in SPACES:
-            known = [part._fields[name] for part in parts if name not in part.inferred_spaces]
-            if any(space != known[0] for space in known):
-                raise ValueError(f"The datasets differ in {name}: {known}.")
-            fields[name] = known[0] if known else None
-        for name in PER_ROW:
-            columns = [part._fields.get(name) for part in parts]
-            if any(column is not None for column in columns):
-                if name == "dropped_rewards":
-                    columns = [part._fields.get(name, np.zeros(len(part), np.float32)) for part in parts]
-                if name in MASKS:
-                    width = next(column.shape[1] for column in columns if column is not None)
-                    columns = [part._fields.get(name, np.ones((len(part), width), bool)) for part in parts]
-                fields[name] = join(columns, name)
-        # Episode starts alone do not show in a mixture with independent transitions.
-        starts = [start for part in parts if (start := part.start_observations()) is not None]
-        if starts and any(part.initial_observations is not None or not part.n_episodes for part in parts):
-            fields["initial_observations"] = join(starts, "initial_observations")
-        seams = np.cumsum([len(part) for part in parts]) - 1
-        episodes.close(fields, seams[[index for index, part in enumerate(parts[:-1]) if part.n_episodes]])
-        return cls._of(fields)
+        return cls._of(join_logs([dict(part._fields) for part in parts], cls._of))
 
     def _take(self, rows: np.ndarray) -> Fields:
         return {name: take(value, rows) if name in PER_ROW else value for name, value in self._fields.items()}
@@ -297,16 +313,3 @@ class Dataset:
         if self.ambiguous:
             raise ValueError(AMBIGUOUS)
         return self._flags
-
-
-def _fit_to_env(fields: Fields, env: Any, wanted: dict[str, Any], inferred: Collection[str]) -> None:
-    if env is not None:
-        env = as_env(env)
-        episodes.settle_time_outs(fields, env)
-        for name, space in zip(SPACES, env_spaces(env), strict=True):
-            if wanted.get(name) is None:
-                wanted[name], inferred = space, {*inferred} - {name} | ({*unreliable_spaces(env)} & {name})
-    elif episodes.is_ambiguous(fields):
-        raise ValueError(AMBIGUOUS)
-    fields.pop("ambiguity", None)
-    inference.settle_spaces(fields, wanted, inferred)

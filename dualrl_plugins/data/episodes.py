@@ -1,11 +1,12 @@
 """Where episodes begin and end, and how."""
 
+import warnings
 from enum import StrEnum
 from typing import Any
 
 import numpy as np
 
-from dualrl_plugins.data.fields import Fields, count_rows, leaves, map_leaves, rows_where, take
+from dualrl_plugins.data.fields import DataWarning, Fields, count_rows, leaves, map_leaves, rows_where, take
 from dualrl_plugins.data.masks import MASKS
 from dualrl_plugins.data.time_limits import time_limits
 
@@ -20,6 +21,10 @@ PER_STEP = (
     *MASKS,
 )
 MAX_REPEATS = 16  # of an action, by a wrapper that does not say so
+UNFLAGGED = (
+    "No column says how episodes end, so all count as cut short. If they ended for good, as when a customer "
+    "leaves, name a column of terminations, or pass ends='terminated' (--ends terminated)."
+)
 MIN_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
 
 
@@ -28,6 +33,15 @@ class TimeoutAmbiguity(StrEnum):
 
     MIXED_IN = "mixed_in"  # `terminations` marks them too
     UNMARKED = "unmarked"  # perhaps nothing marks them
+    UNFLAGGED = "unflagged"  # the file only says where episodes end
+
+
+class Ends(StrEnum):
+    """How episodes end where the file leaves it open, and no env's time limit settles it."""
+
+    TERMINATED = "terminated"
+    TRUNCATED = "truncated"
+    EARLY = "early"  # the longest episodes met the time limit, so the shorter ones terminated
 
 
 def flags(fields: Fields) -> tuple[np.ndarray, np.ndarray]:
@@ -78,6 +92,13 @@ def close(fields: Fields, rows: np.ndarray) -> None:
         fields["truncations"][rows] |= ~fields["terminations"][rows]
 
 
+def keep_rows(fields: Fields, kept: np.ndarray) -> None:
+    """Leave out the other rows, and count them."""
+    for name in filter(lambda name: fields.get(name) is not None, (*PER_STEP, "next_observations")):
+        fields[name] = map_leaves(lambda array: array.compress(kept, axis=0), fields[name])
+    fields["dropped_rows"] = fields.get("dropped_rows", 0) + int(np.count_nonzero(~kept))
+
+
 def imply_next_observations(fields: Fields) -> int:
     """Take next observations from the following rows, drop the rows that have none, and count those.
 
@@ -121,8 +142,26 @@ def is_ambiguous(fields: Fields) -> bool:
     """Whether the doubt about time-outs matters. With next observations, unmarked ones do no harm."""
     if "ambiguity" not in fields:
         return False
-    mixed_in = fields["ambiguity"] == TimeoutAmbiguity.MIXED_IN and bool(fields["terminations"].any())
+    mixed_in = fields["ambiguity"] != TimeoutAmbiguity.UNMARKED and bool(fields["terminations"].any())
     return mixed_in or "next_observations" not in fields
+
+
+def settle_without_env(fields: Fields, ends: Ends | None) -> None:
+    """Take the ends that are in doubt as `ends` says. An end with no flag at all is no termination."""
+    if fields.get("ambiguity") is None:
+        return
+    if ends is None:
+        if fields["ambiguity"] != TimeoutAmbiguity.UNFLAGGED:
+            return
+        warnings.warn(UNFLAGGED, DataWarning, stacklevel=4)
+    cut_short = fields["terminations"] & (fields.pop("ambiguity") != TimeoutAmbiguity.UNMARKED)
+    if ends == Ends.TERMINATED:
+        return
+    if ends == Ends.EARLY and len(last_rows := find_ends(fields)):
+        lengths = np.diff(last_rows, prepend=-1)
+        cut_short[last_rows[(lengths < lengths.max()) | (lengths == 1)]] = False
+    fields["terminations"] = fields["terminations"] & ~cut_short
+    fields["truncations"] = fields["truncations"] | cut_short
 
 
 def settle_time_outs(fields: Fields, env: Any) -> None:
@@ -134,7 +173,7 @@ def settle_time_outs(fields: Fields, env: Any) -> None:
         return
     ends, must_fit = (
         find_ends(fields),
-        fields["ambiguity"] == TimeoutAmbiguity.MIXED_IN and is_ambiguous(fields),
+        fields["ambiguity"] != TimeoutAmbiguity.UNMARKED and is_ambiguous(fields),
     )
     if not len(ends):
         if must_fit:

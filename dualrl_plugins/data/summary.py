@@ -1,7 +1,8 @@
 """What a dataset holds, and what looks wrong with it."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from gymnasium import spaces
 
 from dualrl_plugins.core.spaces import SPACES, Indexer, is_finite
 from dualrl_plugins.data.dataset import AMBIGUOUS, Dataset
-from dualrl_plugins.data.fields import leaves, rows_where
+from dualrl_plugins.data.fields import leaves
+from dualrl_plugins.data.oddities import odd_values
 
+ONE_STEP = "If each row is a whole episode, pass one_step=True (--one-step)."
 LARGEST_TABLE = 2**62
 
 
@@ -18,19 +21,27 @@ LARGEST_TABLE = 2**62
 class Summary:
     facts: dict[str, str]
     warnings: list[str]
+    columns: dict[str, str] = field(default_factory=dict)  # how each of a table's was read
 
     def __str__(self) -> str:
-        width = max(map(len, self.facts))
-        lines = [f"{name:<{width}}  {fact}" for name, fact in self.facts.items()]
+        lines = _aligned(self.facts)
+        if self.columns:
+            lines += ["Columns", *(f"  {line}" for line in _aligned(self.columns))]
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
+
+
+def _aligned(entries: dict[str, str]) -> list[str]:
+    names = [re.sub(r"[\x00-\x1f\x7f-\x9f]", "?", name) for name in entries]  # no file steers the terminal
+    width = max(map(len, names))
+    return [f"{name:<{width}}  {text}" for name, text in zip(names, entries.values(), strict=True)]
 
 
 def summarize(dataset: Dataset) -> Summary:
     """Size, spaces, episodes, returns, coverage and suspicious signs. Ambiguous data is accepted."""
-    observed = [field for field in (dataset.observations, dataset.next_observations) if field is not None]
+    observed = [rows for rows in (dataset.observations, dataset.next_observations) if rows is not None]
     observation_space, action_space = dataset.spaces()
     fields = (*observed, dataset.actions, dataset.rewards, dataset.costs)
-    size = sum(array.nbytes for field in fields if field is not None for _, array in leaves(field))
+    size = sum(array.nbytes for rows in fields if rows is not None for _, array in leaves(rows))
     notes = [" (inferred)" * (name in dataset.inferred_spaces) for name in SPACES]
     facts = {
         "Steps": f"{len(dataset):,} ({size / 2**20:,.1f} MiB)",
@@ -40,9 +51,14 @@ def summarize(dataset: Dataset) -> Summary:
     }
     if dataset.costs is not None:
         facts["Costs"] = _spread(dataset.costs)
+    if dataset.action_masks is not None:
+        facts["Masks"] = f"allowed actions: {_spread(dataset.action_masks.sum(axis=1))}"
+    if dataset.propensities is not None:
+        facts["Propensities"] = _spread(dataset.propensities)
     facts |= _episode_facts(dataset)
     coverage, gaps = _coverage(dataset, observation_space, action_space)
-    return Summary(facts | coverage, [*_odd_episodes(dataset), *_odd_values(dataset), *gaps])
+    signs = [*_odd_episodes(dataset), *odd_values(dataset), *gaps]
+    return Summary(facts | coverage, signs, dataset.schema.readings if dataset.schema else {})
 
 
 def _spread(values: np.ndarray) -> str:
@@ -95,8 +111,8 @@ def _coverage(
     return {"Coverage": coverage}, gaps
 
 
-def _table_rows(field: np.ndarray, space: spaces.Space) -> np.ndarray:
-    return Indexer(space)(field.ravel() if isinstance(space, spaces.Discrete) else field)
+def _table_rows(rows: np.ndarray, space: spaces.Space) -> np.ndarray:
+    return Indexer(space)(rows.ravel() if isinstance(space, spaces.Discrete) else rows)
 
 
 def _odd_episodes(dataset: Dataset) -> Iterator[str]:
@@ -105,7 +121,7 @@ def _odd_episodes(dataset: Dataset) -> Iterator[str]:
     if dataset.ambiguous:
         yield AMBIGUOUS
     elif dataset.next_observations is None:
-        yield "There are no next observations, and no episode marks to imply them."
+        yield "There are no next observations, and no episode marks to imply them. " + ONE_STEP
     elif dataset.start_observations() is None:
         yield "There are no start states, so estimating a return needs an env."
     if dataset.ambiguous or not dataset.n_episodes:
@@ -116,20 +132,3 @@ def _odd_episodes(dataset: Dataset) -> Iterator[str]:
     at_longest = np.count_nonzero(dataset.terminations[ends] & (lengths == lengths.max()))
     if lengths.max() > 1 and at_longest >= max(3, 0.05 * len(ends)):
         yield f"{at_longest:,} episodes terminate at exactly step {lengths.max():,}. Are those time-outs?"
-
-
-def _odd_values(dataset: Dataset) -> Iterator[str]:
-    if len(dataset) < 2:
-        return
-    if dataset.rewards is not None and not dataset.rewards.any():
-        yield "Every reward is 0."
-    for name, array in (*leaves(dataset.observations, "observations"), *leaves(dataset.actions, "actions")):
-        constant = np.flatnonzero(array.min(axis=0) == array.max(axis=0))
-        if len(constant) == array[0].size:
-            yield f"{name} never change."
-        elif len(constant) and array.ndim == 2:
-            yield f"{name} never change in columns {constant[:20].tolist()}."
-    if dataset.next_observations is not None:
-        arrays = zip(leaves(dataset.observations), leaves(dataset.next_observations), strict=True)
-        if not any(rows_where(np.not_equal, now, then).any() for (_, now), (_, then) in arrays):
-            yield "Every next observation equals its observation. Was one array logged twice?"

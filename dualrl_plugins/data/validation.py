@@ -1,5 +1,7 @@
 """The checks that every dataset passes, wherever it came from."""
 
+import numpy as np
+
 from dualrl_plugins.core.spaces import is_finite
 from dualrl_plugins.data.conform import conform
 from dualrl_plugins.data.episodes import flags
@@ -9,6 +11,7 @@ from dualrl_plugins.data.fields import (
     as_flags,
     as_reals,
     check_lengths,
+    count_rows,
     refuse_rows,
     row_shapes,
 )
@@ -37,6 +40,9 @@ def validate(fields: Fields) -> None:
     for name in ("observations", "actions"):
         if name not in fields:
             raise ValueError(f"The data has no {name}.")
+    if fields.get("terminations") is True:  # each row is a whole episode
+        fields["observations"] = as_field("observations", fields["observations"])
+        fields["terminations"] = np.ones(count_rows(fields["observations"]), bool)
     for name, convert in (PER_ROW | {"initial_observations": as_field}).items():
         if name in fields:
             fields[name] = convert(name, fields[name])

@@ -1,45 +1,49 @@
-"""Chooses the reader for a path. No reader unpickles, imports or downloads anything."""
+"""Finds the reader for a path. No built-in reader unpickles, imports or downloads anything."""
 
 import os
-import zipfile
 from pathlib import Path
 from typing import Any
 
+from dualrl_plugins.core import registry
 from dualrl_plugins.core.extras import import_extra
 from dualrl_plugins.data.fields import Fields
-from dualrl_plugins.data.formats import hdf5, minari, npz
-from dualrl_plugins.data.formats.columns import ColumnMap
+from dualrl_plugins.data.formats import builtin, minari, npz
+from dualrl_plugins.data.formats.layout import Arrays
+from dualrl_plugins.data.formats.options import Options
 
-TABLES, HDF5 = (".csv", ".tsv", ".parquet"), (".hdf5", ".h5")
 
-
-def read(source: str | os.PathLike[str], columns: ColumnMap | None) -> Fields:
+def open_log(source: str | os.PathLike[str]) -> Any:
+    """What the first format that knows `source` makes of it. Other plugins' formats are asked first."""
     path = Path(source).expanduser()
-    suffix = path.suffix.lower()
-    if not path.exists() and not minari.is_id(str(source)):
-        raise FileNotFoundError(f"There is no file or folder {path}.")
-    if path.is_file() and suffix in TABLES:
-        return (_frames().read_parquet if suffix == ".parquet" else _frames().read_csv)(path, columns)
-    if columns is not None:
-        raise ValueError(f"columns= is for tables ({', '.join(TABLES)}), and {path} is not one.")
-    if not path.is_file():
-        return minari.read(path if path.exists() else minari.locate(str(source)))
-    if suffix in HDF5:
-        return hdf5.read(path)
-    if suffix == ".npz" or (not suffix and zipfile.is_zipfile(path)):
-        return npz.read(path)
-    raise ValueError(f"{path} is in no known format. Use .npz, {', '.join(HDF5 + TABLES)} or Minari's.")
+    if not path.exists():
+        if not minari.is_id(str(source)):
+            raise FileNotFoundError(f"There is no file or folder {path}.")
+        path = minari.locate(str(source))
+    registry.register(builtin)
+    formats = registry.host().parts("format")
+    for part in sorted(formats, key=lambda part: part.factory.__module__ == builtin.__name__):
+        if (log := part.factory(path)) is not None:
+            return log
+    raise ValueError(
+        f"{path} is in no known format. The formats are: {', '.join(registry.available('format'))}."
+    )
 
 
-def read_frame(frame: Any, columns: ColumnMap | None) -> Fields:
-    return _frames().read_frame(frame, columns)
+def read(source: str | os.PathLike[str], options: Options) -> Fields:
+    log = open_log(source)
+    if not isinstance(log, Arrays) and not hasattr(log, "episode_ends"):
+        return read_frame(log, options)
+    if options.columns:
+        raise ValueError(f"columns= is for tables, and {source} is not one.")
+    return log if isinstance(log, Arrays) else dict(log._fields)
 
 
-def _frames() -> Any:
+def read_frame(frame: Any, options: Options) -> Fields:
     import_extra("pyarrow", "data")
-    from dualrl_plugins.data.formats import frames
+    from dualrl_plugins.data.formats.frames import read_table
+    from dualrl_plugins.data.formats.tables import Table
 
-    return frames
+    return read_table(frame if isinstance(frame, Table) else Table(frame), options)
 
 
 def write(path: str | os.PathLike[str], fields: Fields) -> None:

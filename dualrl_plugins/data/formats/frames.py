@@ -1,203 +1,183 @@
-"""Logs with one row per step: CSV, Parquet and data frames."""
+"""Logs with one row per step, from any kind of table."""
 
-import csv
-import itertools
-from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from functools import partial
-from pathlib import Path
+import re
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
 
-from dualrl_plugins.data.fields import Field, Fields
-from dualrl_plugins.data.formats.cells import find_decimal_mark, is_text, to_field
-from dualrl_plugins.data.formats.columns import ColumnMap, MissingColumnError, match_columns, names_in
-from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
-from dualrl_plugins.data.formats.layout import mark_episodes
-from dualrl_plugins.data.formats.ordering import order_episodes
+from dualrl_plugins.data import episodes
+from dualrl_plugins.data.fields import Fields, take
+from dualrl_plugins.data.formats import cells, guesses
+from dualrl_plugins.data.formats.columns import (
+    MissingColumnError,
+    Roles,
+    map_columns,
+    match_columns,
+    names_in,
+    pair_next_observations,
+    position,
+)
+from dualrl_plugins.data.formats.contents import describe, read_choices, read_observations
+from dualrl_plugins.data.formats.dialects import dialect_of
+from dualrl_plugins.data.formats.endings import mark_endings
+from dualrl_plugins.data.formats.layout import MARKS, mark_episodes
+from dualrl_plugins.data.formats.options import Options
+from dualrl_plugins.data.formats.ordering import Arrangement, DisorderError, arrange
+from dualrl_plugins.data.formats.source import Source
+from dualrl_plugins.data.formats.tables import Table
+from dualrl_plugins.data.schema import Schema
+from dualrl_plugins.data.schema.familiarity import Familiarity
+from dualrl_plugins.data.schema.translation import adopt
 
-DELIMITERS = ",;\t|"
-MAX_TITLE_LINES = 50
-LONGEST_LINE = 1 << 22
+LOOSE_MASK = re.compile(r"(mask|allowed|allow|eligible|can) .+")
 
 
-def read_csv(path: Path, chosen: ColumnMap | None) -> Fields:
-    check_fits(path, {"its text": 3 * path.stat().st_size})
-    header_line, delimiter, header, sources = _find_header(path, chosen)
-    used = [str(place) for place in set(names_in(sources))]
-    faults = []
+def read_table(table: Table, options: Options) -> Fields:
+    source, chosen = _open(table, options)
+    roles, dialect = source.roles, dialect_of(table.header)
+    one_step = options.one_step or dialect.one_step
+    marks = {} if one_step else {role: source.flags(role) for role in MARKS if role in roles}
+    plan, whole_episodes = (None, False) if one_step else _arrange(source, marks, "episodes" in chosen)
+    closing = _closing_rows(source, plan, marks, whole_episodes)
+    if plan and dialect.closing_rows:
+        closing = np.append(plan.starts[1:], True)
+        plan.unfinished = plan.unfinished[:0]
 
-    def on_odd_row(row: Any) -> str:
-        if not row.text.strip(f"{delimiter} \t"):
-            return "skip"
-        faults.append(
-            f"Line {row.number} of {path}, {row.text[:60]!r}, has {row.actual_columns} cells, but the header "
-            f"has {row.expected_columns}. Is the file cut short?"
-        )
-        return "error"
+    def in_order(rows: Any) -> Any:
+        return rows if plan is None or plan.order is None else take(rows, plan.order)
 
-    rows = pa.csv.ReadOptions(
-        use_threads=False,  # threads lose the line numbers
-        block_size=LONGEST_LINE,
-        skip_rows=header_line + 1,
-        column_names=[str(place) for place in range(len(header))],
+    fields = {role: in_order(flags) for role, flags in marks.items()}
+    loose = [] if "action_masks" in roles else guesses.named(source, LOOSE_MASK)
+    actions = read_choices(source, fields, loose, in_order)
+    if "observations" not in roles:
+        guesses.find_observations(source)
+        pair_next_observations(roles, table.header)
+    encodings = read_observations(source, fields, in_order)
+    if one_step:
+        fields.update(terminations=True, next_observations=fields["observations"])
+    elif plan is None:
+        mark_episodes(fields)
+    else:
+        mark_endings(fields, plan, closing, whole_episodes)
+        _settle(source, fields, plan, options, dialect.ends)
+    names = map_columns(
+        table.header.__getitem__, {role: roles[role] for role in roles if role != "probabilities"}
     )
-    layout = pa.csv.ParseOptions(
-        delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=on_odd_row
+    schema = Schema(encodings, actions, Familiarity.fit(fields["observations"]))
+    texts = [column.name for column in schema.columns if column.kind == "category"]
+    names["categories"] = list(dict.fromkeys([*names_in(names.get("categories", [])), *texts]))
+    again = {"columns": names, "one_step": one_step, "ends": options.ends and str(options.ends)}
+    adopt(fields, Schema(encodings, actions, schema.familiarity, again, describe(source, schema)))
+    fields["usual_ends"] = dialect.ends
+    return fields
+
+
+def _open(table: Table, options: Options) -> tuple[Source, dict[str, Any]]:
+    """The table with the roles that names settle, and the columns that were chosen for any."""
+    chosen: dict[str, Any] = {}
+
+    def match(header: list[str]) -> Roles:
+        chosen.clear()
+        for role, names in options.inherited.items():
+            try:
+                map_columns(lambda name: position(name, header), names)
+                chosen[role] = names
+            except MissingColumnError:  # a later log may do without the optional ones
+                if role in ("observations", "actions", "rewards") and role not in options.columns:
+                    raise
+        chosen.update(dialect_of(header).columns | chosen | options.columns)
+        return match_columns(header, chosen)
+
+    named = [str(name) for name in names_in(options.columns or options.inherited)]
+    roles = table.find_header(match, by_position=bool(named) and all(map(str.isdecimal, named)))
+    source = Source(table, roles, options.plain)
+    if "observations" in roles and "next_observations" not in chosen:
+        pair_next_observations(roles, table.header)
+    ids = guesses.id_columns(source)
+    # `state` may be where a customer lives, and then the observation is more than that.
+    homely = "observations" not in chosen and [n.lower() for n in source.names("observations")] == ["state"]
+    maybe = [*ids, *guesses.clock_columns(source), *guesses.named(source, LOOSE_MASK)]
+    if "observations" not in roles or homely:
+        maybe = source.unused()
+    used = sorted({*names_in({role: roles[role] for role in roles if role != "ignore"}), *maybe})
+    labels = [*source.places("episodes"), *ids]
+    table.prepare(
+        used,
+        labels + [place for place in source.places("categories") if place not in source.places("actions")],
     )
-
-    def batches(as_text: list[str]) -> Any:
-        types = dict.fromkeys(as_text, pa.large_string())
-        cells = pa.csv.ConvertOptions(
-            check_utf8=False, include_columns=used, column_types=types, null_values=[]
-        )
-        return pa.csv.open_csv(path, rows, layout, cells)
-
-    labels = [str(place) for place in names_in(sources.get("episodes", []))]
-    mark = "," if delimiter == ";" else "."
-    with reading(path):
-        try:
-            table = _plain_numbers(partial(batches, labels), labels) if mark == "." else None
-            table = table or batches(used).read_all()
-        except pa.ArrowInvalid as error:
-            raise RefusedError(faults[0] if faults else f"{path} cannot be read: {error}") from None
-    columns = {int(place): table[place] for place in used}
-    del table  # from here on, each column is freed once it is converted
-    return _to_fields(header, sources, columns, mark)
+    source.find_blank_rows(used)
+    if (
+        homely
+        and "next_observations" not in roles
+        and cells.kind_of(source.column(roles["observations"])) == "category"
+    ):
+        del roles["observations"]
+    return source, chosen
 
 
-def _plain_numbers(open_batches: Callable[[], Any], labels: list[str]) -> Any:
-    """The table, if all but its labels are plain numbers and flags. Then its text is never held at once."""
-    with suppress(pa.ArrowInvalid), open_batches() as batches:
-        kinds = {field.type for field in batches.schema if field.name not in labels}
-        if kinds <= {pa.int64(), pa.float64(), pa.bool_()}:
-            schema = [
-                field.with_type(pa.int64()) if field.type == pa.bool_() else field for field in batches.schema
-            ]
-            return batches.read_all().cast(pa.schema(schema))  # flags become 0 and 1, as they do from text
-    return None
-
-
-def _find_header(path: Path, chosen: ColumnMap | None) -> tuple[int, str, list[str], dict[str, Any]]:
-    """The first line, and the delimiter, with which the needed columns are found."""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        lines = list(itertools.islice(iter(lambda: file.readline(LONGEST_LINE), ""), MAX_TITLE_LINES))
-    widest, failure = 0, ValueError(f"The dataset is empty: {path} has no header.")
-    for (number, line), delimiter in itertools.product(enumerate(lines), DELIMITERS):
-        if "\0" in line:
-            raise ValueError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.")
-        try:
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-            return number, delimiter, header, match_columns(header, chosen)
-        except csv.Error:
-            continue  # one huge cell: this is not the delimiter
-        except MissingColumnError as error:
-            if (width := sum(map(bool, header))) > widest:
-                widest, failure = width, error
-    raise failure
-
-
-def read_parquet(path: Path, chosen: ColumnMap | None) -> Fields:
-    with reading(path):
-        file = pa.parquet.ParquetFile(path)
-    with file:
-        header, metadata = file.schema_arrow.names, file.metadata
-        sources = match_columns(header, chosen)
-        used = {place: header[place] for place in names_in(sources)}
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-        values = sum(
-            chunk.num_values for chunk in chunks if chunk.path_in_schema.startswith(tuple(used.values()))
-        )
-        check_fits(path, {"its rows": 8 * max(values, metadata.num_rows)})
-        with reading(path):
-            columns = {place: _tidy(file.read([name])[0]) for place, name in used.items()}
-    return _to_fields(header, sources, columns, ".")
-
-
-def read_frame(frame: Any, chosen: ColumnMap | None) -> Fields:
-    header = list(frame.column_names if isinstance(frame, pa.Table) else getattr(frame, "columns", frame))
-    sources = match_columns(header, chosen)
-    return _to_fields(
-        header, sources, {place: _to_arrow(frame[header[place]]) for place in names_in(sources)}, "."
-    )
-
-
-def _to_arrow(column: Any) -> Any:
+def _arrange(source: Source, marks: Fields, chosen: bool) -> tuple[Arrangement | None, bool]:
+    """The rows' order and episodes, and whether a label is one whole episode. None to leave the rows be."""
+    by_name = "episodes" in source.roles
+    labels = guesses.find_labels(source, chosen)
+    clock = guesses.find_clock(source, labels)
+    if labels is None and clock is None and not source.closing.any():
+        return None, False
+    places = source.places("episodes")
+    streams = bool(places) and len(guesses.named(source, guesses.STREAM, places)) == len(places)
+    streams |= not by_name and bool(places) and clock is not None
+    in_turn = streams or bool(guesses.named(source, guesses.STREAM, places))
+    ended = np.logical_or.reduce([source.closing, *(marks[role] for role in MARKS[:3] if role in marks)])
+    complete = "next_observations" in source.roles
+    if labels is None and complete and not source.closing.any() and (clock is None or not marks):
+        return None, False
     try:
-        return column if isinstance(column, pa.ChunkedArray) else pa.array(column, from_pandas=True)
-    except pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError:
-        return list(column)  # Arrow takes no cells with several axes, such as images
+        codes = np.zeros(len(ended), np.int8) if labels is None else labels
+        return arrange(codes, clock, ended, streams, in_turn), by_name and not streams
+    except DisorderError:
+        if not complete or not (labels is None or marks.keys() & {"terminations", "dones"}):
+            raise
+    return None, False  # shuffled transitions, each complete in itself
 
 
-def _tidy(column: Any) -> Any:
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    if isinstance(column, pa.DictionaryArray):
-        column = column.dictionary_decode()
-    return pc.ascii_trim_whitespace(column.fill_null("")) if is_text(column) else column
-
-
-def _blank(column: Any) -> np.ndarray:
-    if not isinstance(column, pa.Array):
-        return np.zeros(len(column), bool)
-    blank = pc.equal(pc.binary_length(column), 0) if is_text(column) else column.is_null()
-    return blank.to_numpy(zero_copy_only=False)
-
-
-def _to_fields(
-    header: list[Any], sources: dict[str, Any], columns: dict[int, Any], usual_mark: str
-) -> Fields:
-    for place in columns:
-        columns[place] = _tidy(columns[place])
-    if len(lengths := {len(column): header[place] for place, column in columns.items()}) > 1:
+def _closing_rows(
+    source: Source, plan: Arrangement | None, marks: Fields, whole_episodes: bool
+) -> np.ndarray:
+    """Flags the rows with no action, in order. Each must be the last of its episode."""
+    closing = source.closing
+    if not closing.any():
+        return closing
+    fitting = np.zeros(len(closing), bool)
+    order: Any = slice(None) if plan is None or plan.order is None else plan.order
+    if plan is not None:
+        fitting[order] = np.append(plan.starts[1:], True)
+        if "episodes" not in source.roles or not (whole_episodes or "steps" in source.roles):
+            flagged = np.logical_or.reduce([~closing, *(marks[role] for role in MARKS[:3] if role in marks)])
+            unpaid = [cells.blank(source.column(place)) for place in source.places("rewards")]
+            fitting |= np.logical_or.reduce([flagged, *unpaid])
+    if (stray := closing & ~fitting).any() or closing.all():
+        title = source.title("actions", source.places("actions")[0])
         raise ValueError(
-            f"The columns differ in length: {', '.join(f'{b} has {a}' for a, b in lengths.items())}."
+            f"{title}, row {stray.argmax()}: the cell is empty, and the row does not close an episode. If "
+            "nothing was done, write a label such as 'none'."
         )
-    filled = ~np.logical_and.reduce([_blank(column) for column in columns.values()])
-    if not filled.any():
-        raise ValueError("The dataset is empty: the table has no rows.")
-    if not filled.all():
-        columns.update({place: column.filter(filled) for place, column in columns.items()})
-    label_place = sources.pop("episodes", None)
-    mark = find_decimal_mark(
-        {str(header[place]): columns[place] for place in names_in(sources) if is_text(columns[place])},
-        usual_mark,
+    return closing[order]
+
+
+def _settle(
+    source: Source, fields: Fields, plan: Arrangement, options: Options, usual: episodes.Ends | None
+) -> None:
+    """A log of customers or of dates has no env to wait for, and no time limit applies across gaps."""
+    if not fields["ambiguity"] or options.ends or (usual and not options.plain):
+        return
+    worldly = guesses.named(source, guesses.ENTITY, source.places("episodes")) or any(
+        cells.kind_of(source.column(place)) == "date"
+        for place in source.places("steps") + source.places("order")
     )
-    uses = Counter(names_in([sources, label_place]))
-
-    def convert(field: str, place: int) -> Field:
-        uses[place] -= 1
-        pa.default_memory_pool().release_unused()
-        column = columns[place] if uses[place] else columns.pop(place)
-        return to_field(f"{field} (column {header[place]})", column, mark)
-
-    fields = {field: _assemble(source, partial(convert, field)) for field, source in sources.items()}
-    steps = fields.pop("steps", None)
-    pa.default_memory_pool().release_unused()
-    if label_place is None:
-        return mark_episodes(fields)
-    labels = [_label_codes(str(header[place]), columns[place]) for place in names_in(label_place)]
-    return order_episodes(fields, np.ravel_multi_index(labels, [codes.max() + 1 for codes in labels]), steps)
-
-
-def _assemble(source: Any, convert: Callable[[int], Field]) -> Field:
-    if isinstance(source, Mapping):
-        return {key: _assemble(part, convert) for key, part in source.items()}
-    if isinstance(source, list):
-        return np.column_stack([convert(place) for place in source])
-    return convert(source)
-
-
-def _label_codes(name: str, labels: Any) -> np.ndarray:
-    """Episode labels of any type as 0, 1, 2, ... in order of appearance."""
-    if (blank := _blank(labels)).any():
-        raise ValueError(f"episodes (column {name}), row {blank.argmax()}: the cell is empty.")
-    labels = labels if isinstance(labels, pa.Array) else pa.array(map(str, labels))
-    return labels.dictionary_encode().indices.to_numpy().astype(np.int64)
+    if not options.plain and (worldly or len(plan.gaps)):
+        episodes.settle_without_env(fields, None)
+    if len(plan.gaps) and fields.get("ambiguity"):
+        row = plan.gaps[0] + 1 if plan.order is None else plan.order[plan.gaps[0] + 1]
+        raise ValueError(
+            f"steps, row {row}: steps are missing before it, so a time limit cannot tell time-outs from "
+            "terminations. Add a 'terminated' column, or pass ends='terminated' or 'truncated' (--ends)."
+        )

@@ -4,7 +4,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 
@@ -13,7 +12,7 @@ class RefusedError(ValueError):
     """A reader's own verdict on a file, which `reading` passes on as it is."""
 
 
-def check_fits(path: Path, claimed_bytes: dict[str, int]) -> None:
+def check_fits(path: object, claimed_bytes: dict[str, int]) -> None:
     """Refuse a file whose arrays, going by its headers, would not fit in memory."""
     total, free = sum(claimed_bytes.values()), psutil.virtual_memory().available
     if total > free:

@@ -46,8 +46,6 @@ def locate(dataset_id: str) -> Path:
 
 def read(folder: Path) -> Fields:
     folder = folder / "data" if (folder / "data").is_dir() else folder
-    if not (folder / "metadata.json").exists():
-        raise ValueError(f"{folder} is a folder, but not a Minari dataset: it has no metadata.json.")
     storage_class = _storage_class()
     with reading(folder):
         if not {"observation_space", "action_space"} <= storage_class.read_raw_metadata(folder).keys():

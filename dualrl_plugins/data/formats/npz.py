@@ -16,6 +16,7 @@ from dualrl_plugins.data.fields import Field, Fields, as_flags, count_rows, leav
 from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.formats.layout import array_field, gather, mark_episodes, nest
 from dualrl_plugins.data.inference import own_space
+from dualrl_plugins.data.schema import Schema
 
 FORMAT_VERSION = 2
 HEADER = "dualrl"  # the key of a JSON string with the version and all that is not an array
@@ -25,7 +26,9 @@ def write(path: Path, fields: Fields) -> None:
     header: dict[str, Any] = {"version": FORMAT_VERSION}
     arrays: dict[str, Any] = {}
     for name, value in fields.items():
-        if isinstance(value, np.ndarray | dict):
+        if isinstance(value, Schema):
+            header[name] = value.to_json()
+        elif isinstance(value, np.ndarray | dict):
             arrays.update(leaves(_rename_keys(value, lambda key: quote(key, safe="")), name))
         else:
             header[name] = space_to_json(value) if name in SPACES else value
@@ -51,9 +54,9 @@ def read(path: Path) -> Fields:
         arrays = _read_arrays(path, archive, [key for key in keys if array_field(key) or key == "indices"])
     fields = gather(arrays, keys)
     indices = fields.pop("indices", None)
-    return (
-        _from_imitation(fields, indices) if indices is not None and "acts" in keys else mark_episodes(fields)
-    )
+    if indices is not None and "acts" in keys:
+        return _from_imitation(fields, indices)
+    return mark_episodes(fields, [] if "episode_returns" in keys else -1)  # with returns, all are whole
 
 
 def _seem_inferred(fields: Fields) -> tuple[str, ...]:
@@ -110,6 +113,7 @@ def _parse_header(path: Path, text: str) -> Fields:
     return {
         "ambiguity": ambiguity and TimeoutAmbiguity(ambiguity),
         **({"inferred_spaces": tuple(header.get("inferred_spaces", ()))} if header["version"] > 1 else {}),
+        "schema": Schema.from_json(header["schema"]) if "schema" in header else None,
         "dropped_rows": int(header.get("dropped_rows", 0)),
         **{name: space_from_json(header[name]) for name in SPACES if name in header},
     }

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualrl_plugins import Dataset
-from dualrl_plugins.data.formats import frames
+from dualrl_plugins.data.formats import delimited
 
 pytestmark = pytest.mark.filterwarnings("ignore::dualrl_plugins.data.dataset.DataWarning")
 
@@ -95,8 +95,9 @@ def test_numbers_are_read_exactly(load, values, european):
     ("text", "message"),
     [
         (CLEAN.replace("-2", "NaN"), r"rewards \(column reward\), row 2"),
-        (CLEAN.replace("3.5", ""), r"obs_0\), row 3: the cell is empty"),
-        (CLEAN.replace("4.5", "#N/A"), "row 4: '#N/A' is not a number"),
+        (CLEAN.replace(",4,0,1,", ",4,0,,"), r"reward\), row 3: the cell is empty"),
+        (CLEAN.replace(",4,0,", ",4,,"), r"action\), row 3: the cell is empty"),
+        (CLEAN.replace("4.5", "4.5kg"), "row 4: '4.5kg' is not a number"),
         (CLEAN.replace("b,2.5", ",2.5"), r"episode\), row 2"),
         (CLEAN[:-12], "Line 6 .* cut short"),
         (CLEAN.replace("action", "u"), "No column holds the actions: the columns are episode, obs_0"),
@@ -105,7 +106,7 @@ def test_numbers_are_read_exactly(load, values, european):
         ("obs;action\n1.234;0\n", "row 0: in '1.234'.*thousands"),
         ("obs;action\n0,5;0\n1.5;0\n", "row 1.*thousands"),
         ("obs,action\n(2),0\n", "not a number"),
-        (b"obs,action\n\xe9,0\n", "row 0.*not a number"),
+        (b"obs,action\n\xe9,0\n", "not UTF-8"),
         ('obs,action\n"1,234",0\n', "thousands"),
         ("obs,action\n", "empty"),
         ("", "empty"),
@@ -176,7 +177,9 @@ def test_a_done_column_needs_the_env(frame, log, cartpole, assert_same):
     frame = frame.drop(columns="truncated")
     assert Dataset.from_frame(frame).ambiguous
     assert_same(Dataset.from_frame(frame, cartpole), log)
-    assert_same(Dataset.from_frame(frame.drop(columns="done"), cartpole), log)
+    unflagged = Dataset.from_frame(frame.drop(columns="done"), cartpole)
+    assert_same(unflagged.episodes(slice(-1)), log.episodes(slice(-1)))
+    assert not unflagged.terminations[-1]  # the log may just have stopped
     with pytest.raises(ValueError, match="not episodes in order"):
         Dataset.from_frame(frame.drop(columns="step").sample(frac=1, random_state=0), cartpole)
 
@@ -204,13 +207,13 @@ def test_missing_steps_are_not_bridged():
     data = Dataset.from_frame(table | {"terminated": [0, 0, 0, 0, 1]})
     assert (data.observations.tolist(), data.next_observations.tolist()) == ([0, 3, 4, 5], [1, 4, 5, 5])
     assert data.start_observations().tolist() == [0]
-    with pytest.raises(ValueError, match="step 3 follows step 1"):
+    with pytest.raises(ValueError, match="row 2: steps are missing"):
         Dataset.from_frame(table, gym.make("FrozenLake-v1"))
 
 
 @pytest.mark.parametrize(("cell", "reward"), [("7", 7), ("0.5", 0.5), ('"0,5"', 0.5), ("−2", -2)])
 def test_a_late_cell_may_differ_from_the_first_batch(load, monkeypatch, cell, reward):
-    monkeypatch.setattr(frames, "LONGEST_LINE", 64)
+    monkeypatch.setattr(delimited, "LONGEST_LINE", 64)
     dataset = load("obs,action,reward,terminated\n" + "1,0,3,true\n" * 50 + f"1,0,{cell},true\n")
     assert dataset.rewards.tolist() == [3] * 50 + [reward]
 
