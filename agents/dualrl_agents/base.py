@@ -13,20 +13,18 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import GymEnv
 
 from dualrl_agents import checkpoints, environments, settings
-from dualrl_agents.loop import LearningLoop
+from dualrl_agents.acting import Acting
+from dualrl_agents.history import History
 from dualrl_agents.options import Options
 from dualrl_plugins.core.archive import Location
 from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.core.environments import ask
-from dualrl_plugins.core.spaces import SPACES, channel_axis, check_spaces, space_to_json
+from dualrl_plugins.core.spaces import SPACES, agree, check_spaces, space_to_json
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Replay
 from dualrl_plugins.evaluation.estimate import check_dataset, estimate_return
 from dualrl_plugins.evaluation.interval import ReturnEstimate
-from dualrl_plugins.nn.export import export_policy
 from dualrl_plugins.nn.policies import POLICIES, NeuralPolicy
-from dualrl_plugins.nn.policy import as_batch
-from dualrl_plugins.nn.tabular_policy import TabularPolicy
 
 DatasetSource = Dataset | str | os.PathLike[str]
 
@@ -40,24 +38,14 @@ def as_dataset(name: str, source: DatasetSource, env: GymEnv | None) -> Dataset:
     return source
 
 
-def _arranged(observation: Any, space: gym.Space) -> Any:
-    """`observation` with its images' channels where `space` has them."""
-    if isinstance(space, gym.spaces.Dict) and isinstance(observation, dict):
-        return observation | {
-            key: _arranged(observation[key], space[key]) for key in space if key in observation
-        }
-    axis = channel_axis(space, getattr(observation, "shape", ()))
-    return observation if axis is None else np.moveaxis(observation, axis, -4 - axis)
-
-
-class Agent(LearningLoop):
+class Agent(Acting):
     """An algorithm that learns from a dataset, from an env, or from both.
 
     With a `dataset`, a timestep is one update and the env is never stepped, unless `online=True`.
     Without one, a timestep is an env step. Other keyword arguments are the fields of `options_class`.
 
-    A subclass writes `_setup_model` and `_train`, and overrides the other hooks, here and in
-    `LearningLoop`, as it needs.
+    A subclass writes `_setup_model` and `_train`, and overrides the other hooks, here, in `Acting` and
+    in `LearningLoop`, as it needs.
     """
 
     options_class: ClassVar[type[Options]] = Options
@@ -85,6 +73,8 @@ class Agent(LearningLoop):
         self.options = self.options_class.parse(options)
         if policy == "TabularPolicy":
             self.options.refuse("policy_kwargs", because="with TabularPolicy, which has no network")
+            if self.options.history:
+                raise ValueError("history needs MlpPolicy: a table has no row for each sequence of steps.")
         super().__init__(
             policy,
             None,
@@ -102,24 +92,29 @@ class Agent(LearningLoop):
         self._env_unchecked = False
         vec_env = None if env is None else environments.as_vec_env(env)
         if dataset is not None:
-            dataset = as_dataset("dataset", dataset, vec_env).for_env(
-                vec_env, observation_space, action_space
-            )
-        self.dataset = dataset
+            dataset = as_dataset("dataset", dataset, vec_env)
+            dataset = getattr(dataset, "source", dataset)
+            dataset = dataset.for_env(vec_env, observation_space, action_space, inferred=_inferred_spaces)
+            _inferred_spaces = dataset.inferred_spaces
         # A given space comes first: its keys may be in another order than the env's, which is equal to it.
         source = vec_env if dataset is None else dataset
-        for name, given in zip(SPACES, (observation_space, action_space), strict=True):
-            if given is None and source is None:
+        for name, space in zip(SPACES, (observation_space, action_space), strict=True):
+            if space is None and source is None:
                 raise ValueError("Pass an env to learn online, or a dataset to learn offline.")
-            setattr(self, name, getattr(source, name) if given is None else given)
-        self.inferred_spaces = _inferred_spaces
+            setattr(self, name, getattr(source, name) if space is None else space)
+        self.inferred_spaces, self.use_masking = _inferred_spaces, self.options.use_masking
+        length = self.options.history
+        self.history = History(self.observation_space, self.action_space, length) if length else None
         self.has_env = False
         self.env = environments.as_vec_env(environments.SpacesOnly(self.observation_space, self.action_space))
         self.n_envs = 1
         self.rng = np.random.default_rng(seed)
         if vec_env is not None:
             self.set_env(vec_env)
-        self.replay = Replay(dataset, self.options.buffer_size, self.device)
+        self.dataset = None if dataset is None else self._as_seen(dataset)
+        if dataset and not agree(dataset.action_space, self.action_space, bounds=False):
+            raise ValueError(f"The dataset has actions that are not in the model's {self.action_space}.")
+        self.replay = Replay(self.dataset, self.options.buffer_size, self.device)
         self.generator = torch.Generator(self.device)
         self._logger = Logger(None, [])
         self._build(policy)
@@ -132,7 +127,12 @@ class Agent(LearningLoop):
             yield
 
     def _build(self, policy: str) -> None:
+        """While the parts are built, `observation_space` is the one that they will see, history included."""
         self.set_random_seed(self.seed)
+        shown = self.observation_space
+        if self.history:
+            self.observation_space = self.history.space
+            policy = "MlpPolicy" if policy == "MultiInputPolicy" else policy
         with self._seeding_layers():
             arguments = {} if policy == "TabularPolicy" else self._policy_defaults() | self.policy_kwargs
             self.policy = POLICIES[policy](self.observation_space, self.action_space, **arguments)
@@ -140,6 +140,7 @@ class Agent(LearningLoop):
             if isinstance(self.policy, NeuralPolicy):
                 self.policy.place(self.device)
             self._setup_model()
+        self.observation_space = shown
 
     # Hooks for subclasses
 
@@ -150,15 +151,6 @@ class Agent(LearningLoop):
     def _setup_model(self) -> None:
         """Build what learning needs. `policy`, `replay` and the generators exist by now."""
         raise NotImplementedError
-
-    def _publish(self) -> None:
-        """Bring the policy up to date before it is read, if `_train` does not."""
-
-    def _values(self, observations: Any) -> np.ndarray:
-        """V(s) for a NumPy batch, in the env's reward units."""
-        if not isinstance(self.policy, TabularPolicy):
-            raise NotImplementedError(f"{type(self).__name__} learns no values.")
-        return self.policy.state_values[self.policy.index(observations)]
 
     def _datasets(self) -> dict[str, Dataset | None]:
         """The constructor's arguments that are datasets, which `save` includes on request."""
@@ -176,18 +168,12 @@ class Agent(LearningLoop):
 
     # The env
 
-    def random_actions(self) -> np.ndarray:
-        """A uniform draw for each env."""
-        space: Any = self.action_space
-        if isinstance(space, gym.spaces.Discrete):
-            return self.rng.integers(space.n, size=self.n_envs) + space.start
-        return self.rng.uniform(space.low, space.high, (self.n_envs, *space.shape)).astype(space.dtype)
-
     def start_observations(self) -> Any:
-        """Draws of the start state: the dataset's, else the env's. None with neither."""
+        """Start states as the policy sees them: the dataset's, else the env's. None with neither."""
         starts = None if self.dataset is None else self.dataset.start_observations()
         if starts is None and self.has_env:
             starts, self._last_obs = environments.draw_starts(self.env), None
+            return self.history.widen(starts) if self.history else starts
         return starts
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
@@ -214,47 +200,19 @@ class Agent(LearningLoop):
 
     # Using the result
 
-    def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
-    ) -> tuple[Any, Any]:
-        batch, single = self._batch(observation)
-        self._publish()
-        actions = self._act(batch, None if deterministic else self.policy.rng)
-        return actions[0] if single else actions, state
-
-    def _batch(self, observation: Any) -> tuple[Any, bool]:
-        return as_batch(_arranged(observation, self.observation_space), self.observation_space)
-
-    def _act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
-        return self.policy.act(observations, rng)
-
-    def action_probabilities(self, observation: Any) -> np.ndarray:
-        """π(·|s) over discrete actions, for one observation or a batch."""
-        batch, single = self._batch(observation)
-        self._publish()
-        return self.policy.probabilities(batch)[0 if single else slice(None)]
-
-    def values(self, observation: Any) -> np.ndarray:
-        """The learned V(s) in the env's reward units, for one observation or a batch."""
-        batch, single = self._batch(observation)
-        self._publish()
-        return self._values(batch)[0 if single else slice(None)]
-
     def estimate_return(self, dataset: Dataset | None = None, **options: Any) -> ReturnEstimate:
         """The policy's discounted return, estimated from `dataset` or the agent's own. No env is stepped.
 
         `options` are those of `dualrl_plugins.estimate_return`, such as `deterministic=False`.
         """
         data = check_dataset(self.dataset if dataset is None else dataset)
-        data = data.for_env(self.env if self.has_env else None, self.observation_space, self.action_space)
+        if self.history:
+            view, data = self.stateless(data)
+            return view.estimate_return(data, **options)
+        data = self._as_seen(data)
         if data.start_observations() is None:
             options = {"initial_observations": self.start_observations()} | options
         return estimate_return(self, data, **{"gamma": self.gamma} | options)
-
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the deterministic policy, scaling included, as `.onnx` or as `torch.export`'s `.pt2`."""
-        self._publish()
-        export_policy(self.policy, path)
 
     @property
     def config(self) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def load[A: "Agent"](
         kept = {name: settings.decode(name, value) for name, value in stored.items() if name not in overrides}
         for name, fields in saved["data"].get("datasets", {}).items():
             if name not in overrides:
-                kept[name] = Dataset(**fields, **spaces)
+                kept[name] = Dataset(**fields, **{key: spaces[key] for key in spaces.keys() - inferred})
     agent = _build(cls, policy, env, kept | spaces | {"_inferred_spaces": inferred}, overrides)
     with _blaming(location, (*MALFORMED, ValueError)):
         if saved["format_version"] == 1:
@@ -143,6 +143,7 @@ def _data(agent: Agent) -> dict[str, Any]:
 
 
 def _fields(dataset: Dataset) -> dict[str, Any]:
+    dataset = getattr(dataset, "source", dataset)  # without its history, which loading adds again
     fields = Transitions.of(dataset)._asdict() | {"initial_observations": dataset.initial_observations}
     if dataset.next_observations is None:  # with flags, unrelated rows would be read as an episode
         del fields["terminations"], fields["truncations"]

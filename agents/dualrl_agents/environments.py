@@ -14,8 +14,8 @@ from stable_baselines3.common.vec_env.util import dict_to_obs
 from dualrl_plugins.core.environments import as_env, reported_costs
 from dualrl_plugins.core.sharing import split_arguments
 from dualrl_plugins.core.spaces import channel_axis
-from dualrl_plugins.data.conform import time_limit
 from dualrl_plugins.data.replay import Transitions, map_leaves
+from dualrl_plugins.data.time_limits import time_limit
 
 
 class SpacesOnly(gym.Env):
@@ -43,6 +43,8 @@ class SingleEnv(DummyVecEnv):
             self._save_obs(0, observation)  # a copy, since `reset` may write over the env's own array
             last = self._obs_from_buf()
             info["terminal_observation"] = map_leaves(lambda leaf: leaf[0], stacked(last))
+            if info["TimeLimit.truncated"] and env.has_wrapper_attr("action_masks"):
+                info["terminal_action_masks"] = np.array(env.get_wrapper_attr("action_masks")())
             observation, self.reset_infos[0] = env.reset()
         self._save_obs(0, observation)
         return self._obs_from_buf(), self.buf_rews.copy(), self.buf_dones.copy(), [info]

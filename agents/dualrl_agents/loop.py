@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any, Self
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import (
     BaseCallback,
@@ -18,9 +19,12 @@ from stable_baselines3.common.type_aliases import MaybeCallback
 from stable_baselines3.common.utils import configure_logger
 from stable_baselines3.common.vec_env import VecEnv
 
-from dualrl_agents import environments
+from dualrl_agents import environments, masks
+from dualrl_agents.history import History
 from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.core.spaces import agree
 from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.data.masks import allow, draw
 from dualrl_plugins.data.replay import Replay, Transitions, map_leaves
 
 
@@ -33,7 +37,11 @@ class LearningLoop(BaseAlgorithm):
     dataset: Dataset | None
     replay: Replay
     rng: np.random.Generator
+    history: History | None
+    inferred_spaces: frozenset[str]
+    use_masking: bool
     _online: bool | None
+    _last_masks: np.ndarray | None = None  # what each env allows now, if it says
 
     # Hooks for subclasses
 
@@ -42,8 +50,8 @@ class LearningLoop(BaseAlgorithm):
         raise NotImplementedError
 
     def _explore(self, observations: Any) -> np.ndarray:
-        """The actions to take while learning online."""
-        return self.policy.act(observations, self.rng)
+        """The actions to take while learning online. One that `_last_masks` bars is replaced at random."""
+        return self.policy.act(observations, self.rng, self._last_masks)
 
     def _observe(self, transitions: Transitions) -> None:
         """Take in one step of each env, as NumPy arrays."""
@@ -62,6 +70,29 @@ class LearningLoop(BaseAlgorithm):
     def _metrics(self) -> dict[str, float]:
         """What to log now."""
         return {}
+
+    # What subclasses may call
+
+    def random_actions(self) -> np.ndarray:
+        """A uniform draw for each env, among the actions that it allows now."""
+        space: Any = self.action_space
+        if self._last_masks is not None:
+            return draw(space, self._last_masks, self.rng)
+        shape = self.n_envs, *space.shape
+        if isinstance(space, spaces.Box):
+            return self.rng.uniform(space.low, space.high, shape).astype(space.dtype)
+        sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        return (self.rng.integers(sizes, size=shape) + space.start).astype(space.dtype)
+
+    def _as_seen(self, dataset: Dataset) -> Dataset:
+        """`dataset` as the policy sees it: in the agent's spaces, with its history, and masks if used."""
+        shown, env = self.observation_space, self.env if self.has_env else None
+        if self.history:
+            shown, dataset = self.history.observed.space, getattr(dataset, "source", dataset)
+        dataset = dataset.for_env(env, shown, self.action_space, inferred=self.inferred_spaces)
+        if not self.use_masking:
+            dataset = Dataset._of(dataset._fields | {"action_masks": None, "next_action_masks": None})
+        return self.history.widen_dataset(dataset) if self.history else dataset
 
     # Learning
 
@@ -150,8 +181,7 @@ class LearningLoop(BaseAlgorithm):
             self._plan_run(total_timesteps)
         self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
         if self.online and (reset_num_timesteps or self._last_obs is None):
-            self._last_obs = environments.check_observations(environments.stacked(self.env.reset()))
-            self._observe_starts(self._last_obs)
+            self._reset_env()
         if not self._custom_logger:
             # Stable-Baselines3's default would leave a folder in the temporary directory.
             self._logger = (
@@ -169,9 +199,33 @@ class LearningLoop(BaseAlgorithm):
             callback.init_callback(self)
         return total_timesteps, callback
 
+    def _reset_env(self) -> None:
+        if not agree(self.observation_space, self.env.observation_space, bounds=False):
+            raise ValueError(
+                f"The model has only its log's states, {self.observation_space}, so it cannot learn those of "
+                f"{self.env.observation_space}. Build a new agent with both env= and dataset=."
+            )
+        starts = environments.check_observations(environments.stacked(self.env.reset()))
+        self._last_masks = (
+            masks.read(self.env, self.action_space)
+            if self.use_masking and self.env.has_attr("action_masks")
+            else None
+        )
+        starts = self.history.widen(starts) if self.history else starts
+        self._observe_starts(starts)
+        self._last_obs = starts
+
     def _step_env(self, callback: BaseCallback | None) -> None:
-        actions = self._explore(self._last_obs)
+        actions, allowed = self._explore(self._last_obs), self._last_masks
+        if allowed is not None and (barred := ~allow(self.action_space, allowed, actions)).any():
+            actions = np.array(actions)
+            actions[barred] = self.random_actions()[barred]
         transitions, new_obs, dones, infos = environments.step(self.env, self._last_obs, actions)
+        if allowed is not None:
+            self._last_masks = masks.read(self.env, self.action_space)
+            transitions = masks.attach(transitions, allowed, self._last_masks, infos)
+        if self.history:
+            transitions, new_obs = self.history.follow(transitions, new_obs, dones)
         self._last_obs = new_obs
         self.num_timesteps += self.n_envs
         self._observe(transitions)

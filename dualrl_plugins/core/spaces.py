@@ -64,8 +64,10 @@ def check_spaces(model: Any, env: Any) -> None:
         ours, theirs = getattr(model, name), getattr(env, name)
         if name not in getattr(model, "inferred_spaces", ()):
             fits = agree(ours, theirs)
+        elif name == "action_space" or is_finite(ours):
+            fits = _lies_within(ours, theirs)
         else:
-            fits = _lies_within(ours, theirs) if name == "action_space" else agree(ours, theirs, bounds=False)
+            fits = agree(ours, theirs, bounds=False)
         if not fits:
             raise ValueError(f"The env's {name} is {theirs}, but the model's is {ours}.")
 
@@ -97,15 +99,19 @@ def channel_axis(space: spaces.Space, shape: tuple[int, ...]) -> int | None:
 
 
 def _lies_within(ours: Any, theirs: Any) -> bool:
-    if type(ours) is not type(theirs) or ours.shape != theirs.shape:
+    if not (is_finite(theirs) if is_finite(ours) else isinstance(theirs, spaces.Box)):
         return False
     (low, high), (lowest, highest) = _limits(ours), _limits(theirs)
+    if low.shape != lowest.shape:
+        return False
     margin = 2e-5 * np.maximum(1, abs(low)) * isinstance(ours, spaces.Box)  # a constant column is widened
     return bool(((low + margin >= lowest) & (high - margin <= highest)).all())
 
 
 def _limits(space: Any) -> np.ndarray:
-    """The lowest and the highest element of a Box, a Discrete or a MultiDiscrete space."""
+    """The lowest and the highest element of a Box or of a finite space."""
+    if isinstance(space, spaces.Tuple):
+        return np.stack([_limits(part) for part in space], axis=1)
     if isinstance(space, spaces.Box):
         return np.array([space.low, space.high], float)
     sizes = space.n if isinstance(space, spaces.Discrete) else space.nvec

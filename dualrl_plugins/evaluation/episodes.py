@@ -10,9 +10,10 @@ from tqdm import trange
 
 from dualrl_plugins.core.checks import check_count
 from dualrl_plugins.core.environments import TRANSFORMS, make_env
-from dualrl_plugins.core.spaces import agree, check_spaces
-from dualrl_plugins.data.conform import time_limit
+from dualrl_plugins.core.spaces import SPACES, agree, check_spaces
 from dualrl_plugins.data.fields import in_chunks
+from dualrl_plugins.data.masks import takes_masks
+from dualrl_plugins.data.time_limits import time_limit
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solve import solve
 
@@ -61,14 +62,15 @@ def evaluate(
     """Run any Stable-Baselines3 model for `n_episodes`, each cut short after `max_steps`.
 
     By default that is the env's time limit, or 10,000 steps where it has none. A model's own
-    `VecNormalize` scales what it sees, and learns nothing from it. Returns are in the env's units.
+    `VecNormalize` scales what it sees, and learns nothing from it. Returns are in the env's units. The
+    env's `action_masks()` go to a model that takes them, and its recurrent state lasts for an episode.
     """
     if isinstance(env, str):
         env = make_env(env)
     if not isinstance(env, gym.Env):
         raise ValueError(f"evaluate takes one Gymnasium env or its id, not {env!r}.")
     check_fit(model, env)
-    normaliser = _normaliser(model)
+    normaliser, masked = _normaliser(model), env.has_wrapper_attr("action_masks") and takes_masks(model)
     n_episodes, seed = check_count("episodes", n_episodes), check_count("seed", seed, least=0)
     limit = check_count("max_steps", (time_limit(env) or LONGEST_EPISODE) if max_steps is None else max_steps)
     discrete = isinstance(env.action_space, spaces.Discrete)
@@ -78,7 +80,8 @@ def evaluate(
         total, length, ended, state = 0.0, 0, False, None
         while not ended and length < limit:
             seen = observation if normaliser is None else normaliser.normalize_obs(observation)
-            action, state = model.predict(seen, state, deterministic=deterministic)
+            masks = {"action_masks": np.ravel(env.get_wrapper_attr("action_masks")())} if masked else {}
+            action, state = model.predict(seen, state, deterministic=deterministic, **masks)
             observation, reward, terminated, truncated, _ = env.step(action.item() if discrete else action)
             total, length, ended = total + float(reward), length + 1, terminated or truncated
         returns[episode], lengths[episode] = total, length
@@ -113,6 +116,8 @@ def _normaliser(model: Any) -> Any:
 def exact_model(env: gym.Env) -> TabularMDP | None:
     """The model of the states and actions that `env` shows, if it has one and no wrapper transforms it."""
     layer = env
+    if env.has_wrapper_attr("action_masks"):  # the model has every action in every state
+        return None
     while isinstance(layer, gym.Wrapper):
         if isinstance(layer, TRANSFORMS):
             return None
@@ -127,6 +132,8 @@ def exact_model(env: gym.Env) -> TabularMDP | None:
 
 def policy_table(model: Any, deterministic: bool = True) -> np.ndarray:
     """π(a|s) of a model with Discrete spaces, shape (S, A)."""
+    if getattr(model, "history", None):
+        raise ValueError("A policy with a history depends on more than the state, so it is no table.")
     states = np.arange(model.observation_space.n)
     if not deterministic:
         return in_chunks(model.action_probabilities, states)
@@ -142,7 +149,9 @@ def exact_returns(model: Any, mdp: TabularMDP, deterministic: bool = True) -> tu
 
 def exact_facts(model: Any, env: gym.Env, deterministic: bool = True) -> dict[str, str]:
     """Nothing unless `env` has a model."""
-    if (mdp := exact_model(env)) is None:
+    if (mdp := exact_model(env)) is None or getattr(model, "history", None):
+        return {}
+    if not all(agree(getattr(model, name), getattr(env, name)) for name in SPACES):  # it saw only a log's
         return {}
     value, optimum = exact_returns(model, mdp, deterministic)
     return {

@@ -21,6 +21,8 @@ class Planner(Part, ABC):
     """How many transitions to have before the first, unless the user says. Until then actions are random."""
     acts_with_model = False
     """True if `act` searches the dynamics. After loading, the updates are repeated with a period of 0."""
+    takes_masks = False
+    """True if it plans within the action masks of the replay's rows. The agent refuses masks otherwise."""
 
     @abstractmethod
     def referential_update(self, dynamics: Any) -> None:
@@ -38,9 +40,22 @@ class Planner(Part, ABC):
         """The env's actions for a NumPy batch: drawn with `rng`, or the best ones without it."""
         return self.context.policy.act(observations, rng)
 
+    def act_within(self, masks: np.ndarray, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
+        """As `act`, among the actions that `masks` allows. One that `acts_with_model` must write its own."""
+        if self.acts_with_model:
+            raise ValueError(
+                f"The solver {type(self).__name__} searches the model for each action, and takes no action "
+                "masks. Train with solver='dyna'."
+            )
+        return self.context.policy.act(observations, rng, masks)
+
     def values(self, observations: Any) -> np.ndarray:
         """V(s) for a NumPy batch, in the env's reward units."""
         if not self.tabular:
             raise NotImplementedError(f"{type(self).__name__} learns no values.")
         policy = self.context.policy
         return policy.state_values[policy.index(observations)]
+
+    def action_values(self, observations: Any, actions: np.ndarray) -> np.ndarray:
+        """Q(s, a) for NumPy batches in the env's units. For tables, the agent works it out from `values`."""
+        raise NotImplementedError(f"{type(self).__name__} learns no action values.")

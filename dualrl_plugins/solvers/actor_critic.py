@@ -235,6 +235,12 @@ class ActorCritic(Planner):
     def values(self, observations: Any) -> np.ndarray:
         return self.state_values(self.policy.features(self.policy.tensors(observations))).cpu().numpy()
 
+    @torch.no_grad()
+    def action_values(self, observations: Any, actions: np.ndarray) -> np.ndarray:
+        features = self.policy.features(self.policy.tensors(observations))
+        taken = self.actor.from_env(torch.as_tensor(actions, device=self.policy.device))
+        return self.critic.values(features, taken).cpu().numpy()
+
     def metrics(self) -> dict[str, float]:
         return {
             "train/kl": self._kl,

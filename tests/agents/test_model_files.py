@@ -161,6 +161,33 @@ def test_stated_bounds_are_compared():
             use("Pendulum-v1")
 
 
+def bare_log(env):
+    log = Dataset.collect(env, n_steps=300)
+    return Dataset(log.observations, log.actions, log.rewards, log.next_observations, log.terminations)
+
+
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1", "FrozenLake8x8-v1", "Blackjack-v1"])
+@pytest.mark.filterwarnings("ignore:.*beyond the states")
+def test_inferred_bounds_give_way_to_the_logs_own_env(env):
+    agent = Idle("MlpPolicy", dataset=bare_log(env))
+    loaded = Idle.load(saved(Idle.load(saved(agent, include=["replay_buffer"]), env)), env)
+    assert (
+        loaded.action_space == agent.action_space and loaded.observation_space != loaded.env.observation_space
+    )
+    np.testing.assert_equal(*(evaluate(each, env, 1).returns for each in (agent, loaded)))
+
+
+def test_inferred_spaces_still_refuse_what_cannot_work():
+    narrow = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(-1), np.float32(1))
+    with pytest.raises(ValueError, match="action_space"):
+        Idle("MlpPolicy", dataset=bare_log("Pendulum-v1")).set_env(narrow)
+    file = saved(Idle("MlpPolicy", dataset=Dataset([0, 1], [0, 1])))
+    with pytest.raises(ValueError, match="only its log's states"):
+        Idle.load(file, "FrozenLake-v1").learn(1)
+    with pytest.raises(ValueError, match="actions that are not in"):
+        Idle.load(file, dataset=Dataset([0, 1], [0, 2]))
+
+
 def test_keys_keep_the_order_that_the_model_learned_with():
     def env(order):
         space = spaces.Dict([(key, spaces.Box(-9, 9, (2,))) for key in order])

@@ -123,6 +123,7 @@ class ModelBasedAgent(Agent):
             return
         if self.dataset.rewards is None or self.dataset.next_observations is None:
             raise ValueError(f"{type(self).__name__} needs a dataset with rewards and next observations.")
+        self._check_masks(self.dataset.action_masks)
         if self.model.tabular and self.context.n_observed:
             self._collected = copy.deepcopy(self.model, {id(self.context): self.context})
         self._seen = self._fingerprint
@@ -131,6 +132,13 @@ class ModelBasedAgent(Agent):
         self._until_replan = 0
         if (starts := self.dataset.start_observations()) is not None:
             self.model.observe_starts(starts)
+
+    def _check_masks(self, masks: np.ndarray | None) -> None:
+        if masks is not None and not self.planner.takes_masks:
+            raise ValueError(
+                f"The solver {type(self.planner).__name__} would plan with actions that the masks bar. "
+                "Use a dual agent, or pass use_masking=False if every action can be taken."
+            )
 
     @cached_property
     def _fingerprint(self) -> list[int]:
@@ -169,6 +177,7 @@ class ModelBasedAgent(Agent):
             self._regret += self._regret_of(transitions)
 
     def _observe_starts(self, observations: Any) -> None:
+        self._check_masks(self._last_masks)
         self.model.observe_starts(observations)
         if self.model.tabular and self._seen is not None:
             self._collected = self._collected or self._new_model()
@@ -196,7 +205,7 @@ class ModelBasedAgent(Agent):
             return self.random_actions()
         if self._until_replan <= 0 or not self.context.online:  # it starts from a dataset
             self._replan()
-        return self.planner.act(observations, self.rng)
+        return self._act(observations, self.rng, self._last_masks)
 
     def _train(self) -> bool:
         online = self.online
@@ -253,12 +262,14 @@ class ModelBasedAgent(Agent):
 
     # Using the result
 
-    def _act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
-        return self.planner.act(observations, rng)
+    def _act(self, observations: Any, rng: np.random.Generator | None, allowed: Any) -> np.ndarray:
+        if allowed is None:
+            return self.planner.act(observations, rng)
+        return self.planner.act_within(allowed, observations, rng)
 
-    def action_probabilities(self, observation: Any) -> np.ndarray:
+    def action_probabilities(self, *arguments: Any, **options: Any) -> np.ndarray:
         self._check_policy_acts("has no action probabilities to give")
-        return super().action_probabilities(observation)
+        return super().action_probabilities(*arguments, **options)
 
     def export(self, path: str | os.PathLike[str]) -> None:
         self._check_policy_acts("has no policy to export")
@@ -273,6 +284,13 @@ class ModelBasedAgent(Agent):
 
     def _values(self, observations: Any) -> np.ndarray:
         return self.planner.values(observations)
+
+    def _action_values(self, observations: Any, actions: np.ndarray) -> np.ndarray:
+        if not self.planner.tabular:
+            return self.planner.action_values(observations, actions)
+        policy, fitted = self.policy, MDPBatch.of(self.model.reference(optimistic=False))
+        backups = fitted.action_values(policy.state_values[None], self.gamma)[0]
+        return backups[policy.index(observations), actions - policy.first_action]
 
     def posterior_action_values(self, n_samples: int = 100, seed: int | None = 0) -> np.ndarray:
         """Q* in each of `n_samples` MDPs drawn from the posterior, shape (n_samples, S, A). For tables."""
