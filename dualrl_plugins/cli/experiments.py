@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from dualrl_plugins.cli.data import Ends, OneStep
 from dualrl_plugins.cli.options import Columns, Env, EnvArgs, Seed
 from dualrl_plugins.cli.output import one_line, print_metrics, print_table, watched
 
@@ -50,6 +51,8 @@ def train(
         Option(metavar="DATA", help="A file, a Minari id, uniform:N or random:N. Without one, learn online."),
     ] = None,
     columns: Columns = None,
+    one_step: OneStep = False,
+    ends: Ends = None,
     policy: Annotated[
         str | None, Option(metavar="NAME", help="By default, the one that suits the spaces.")
     ] = None,
@@ -88,6 +91,8 @@ def train(
         "seed": seed and settings.parse_value(seed),
         "env_args": settings.parse_pairs(env_args or []),
         "columns": settings.parse_columns(columns or []),
+        "one_step": one_step or None,
+        "ends": ends,
         "wandb": wandb,
         "loggers": loggers,
     }

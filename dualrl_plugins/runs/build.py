@@ -14,17 +14,21 @@ from dualrl_plugins.core.spaces import is_tabular
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.runs.config import RunConfig, agent_factory, agent_settings, under_wandb_sweep
 from dualrl_plugins.runs.settings import Settings
-from dualrl_plugins.runs.sources import DATA, DRAWN
+from dualrl_plugins.runs.sources import DRAWN
 from dualrl_plugins.tracking.base import Logger
 
 
-def load_dataset(source: str | None, config: RunConfig) -> Dataset | None:
+def load_dataset(source: str | None, config: RunConfig, first: Dataset | None = None) -> Dataset | None:
+    """A table's categories and action labels are numbered as in `first`."""
     if source is None:
         return None
     env = None if config.env is None else make_env(config.env, config.env_args)
     drawn = DRAWN.fullmatch(source)
     if not drawn:
-        return Dataset.load(source, env, config.columns or None)
+        reading: Settings = {"one_step": bool(config.one_step), "ends": config.ends}
+        return Dataset.load(
+            source, env, config.columns or None, like=None if first is None else first.schema, **reading
+        )
     if env is None:
         raise ValueError(f"The dataset {source!r} is drawn from an env. Give one.")
     draw: Any = Dataset.uniform if drawn[1] == "uniform" else Dataset.collect
@@ -60,7 +64,8 @@ def agent_arguments(config: RunConfig) -> Settings:
     known = agent_settings(agent_factory(config.agent))
     if config.dataset is not None and known and "dataset" not in known:
         raise ValueError(f"{config.agent} learns online only, and takes no dataset.")
-    data = {name: load_dataset(getattr(config, name), config) for name in DATA}
+    first = load_dataset(config.dataset, config)
+    data = {"dataset": first, "supplementary": load_dataset(config.supplementary, config, first)}
     return arguments | {name: dataset for name, dataset in data.items() if dataset is not None}
 
 

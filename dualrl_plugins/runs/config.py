@@ -19,7 +19,7 @@ INCIDENTAL = (
     *("out", "checkpoint_seconds", "wandb", "wandb_group", "loggers"),
     *("device", "verbose", "tensorboard_log"),
 )
-TASK = ("env", "env_args", "dataset", "supplementary", "columns", "eval_env")
+TASK = ("env", "env_args", "dataset", "supplementary", "columns", "one_step", "ends", "eval_env")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,10 @@ class RunConfig:
     """More data, for an agent that takes it."""
     columns: Settings = field(default_factory=dict)
     """The columns of a table, where their names are not the conventional ones."""
+    one_step: bool | None = None
+    """Whether each row of the data is a whole episode."""
+    ends: str | None = None
+    """How the data's episodes end, where the file and the env leave it open."""
     policy: str = "auto"
     timesteps: int = 20_000
     seed: int = 0
@@ -95,6 +99,8 @@ class RunConfig:
         needs = [
             ("env_args", self.env_args, self.env, "an env"),
             ("columns", self.columns, read, "a table as the dataset"),
+            ("one_step", self.one_step, read, "a dataset to read"),
+            ("ends", self.ends, read, "a dataset to read"),
             ("eval_every", self.eval_every, evaluated, "an env to evaluate in"),
             ("eval_every", self.eval_every, self.eval_episodes, "eval_episodes above 0"),
             ("eval_episodes", self.eval_episodes not in (0, RunConfig.eval_episodes), evaluated, "an env"),
@@ -116,6 +122,7 @@ FIELDS = [item.name for item in dataclasses.fields(RunConfig) if item.name != "s
 _TYPES: dict[Any, tuple[Any, str]] = {
     str: (str, "text"),
     str | None: (str | None, "text"),
+    bool | None: (bool | None, "true or false"),
     Settings: (dict, "a table"),
     list[Any]: (list, "a list"),
 }

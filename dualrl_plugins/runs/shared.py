@@ -9,7 +9,7 @@ from dualrl_plugins.core.sharing import is_shareable
 from dualrl_plugins.runs.settings import Settings
 from dualrl_plugins.runs.sources import DATA
 
-NAMES = ("agent", "env", "eval_env", "policy")  # these choose among what is registered
+NAMES = ("agent", "env", "eval_env", "policy", "ends")  # these choose among known names
 
 
 def _is_part(kind: str, name: Any) -> bool:

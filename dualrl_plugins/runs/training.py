@@ -167,13 +167,15 @@ class _Run:
             for logger in self.loggers + build.wandb_loggers(config, state["id"]):
                 logger.attach(agent, self._tracked(settings), state["logged_until"])
                 stack.push(lambda _, error, __, logger=logger: logger.detach(finished, error))
-            with supervisor.catching_signals():
-                self._learn(supervisor, progress_bar)
-                if folder is not None:
-                    supervisor.checkpoint(folder)
+            stack.enter_context(supervisor.catching_signals())
+            self._learn(supervisor, progress_bar)
+            # The last row goes before the last model, as what an agent logs is not in its file.
             try:
-                self._record_exact_returns()
-                supervisor.dump(config.final_episodes or 0)
+                if folder is not None and not can_resume(agent):  # it has no checkpoint to fall back on
+                    supervisor.checkpoint(folder)
+                if last.get("step", 0) < config.timesteps:
+                    self._record_exact_returns()
+                    supervisor.dump(config.final_episodes or 0)
                 finished = True
             finally:
                 if folder is not None:
@@ -194,8 +196,7 @@ class _Run:
         state["logged_until"] = max([state["logged_until"], *(row["step"] for row in rows)])
         folder.write_config(settings)  # first, while it is plain whose config.toml is there
         folder.write_state(state | {"data": fingerprints(settings)})
-        until = min(self.agent.num_timesteps, self.config.timesteps - 1)
-        folder.rewind(kept := [row for row in rows if row["step"] <= until])
+        folder.rewind(kept := [row for row in rows if row["step"] <= self.agent.num_timesteps])
         return kept[-1] if kept else {}
 
     def _outputs(self, writer: MetricsWriter) -> sb3.Logger:

@@ -108,6 +108,7 @@ def test_labels_show_only_what_differs():
         {"final_episodes": 3},
         {"eval_every": 5, "eval_episodes": 0, "env": "Taxi-v4"},
         {"columns": {"actions": "a"}, "env": "Taxi-v4", "dataset": "random:9"},
+        {"one_step": True, "env": "Taxi-v4", "dataset": "random:9"},
         {"checkpoint_seconds": 5},
         {"wandb_group": "mine"},
     ],

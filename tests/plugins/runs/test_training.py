@@ -14,6 +14,8 @@ import pytest
 from dualrl_agents import DualV
 from dualrl_plugins import Dataset, cli, load_model, train
 from dualrl_plugins.runs import supervisor
+from dualrl_plugins.runs.build import agent_arguments
+from dualrl_plugins.runs.config import RunConfig
 from dualrl_plugins.runs.folder import RunFolder
 from dualrl_plugins.runs.settings import to_toml
 
@@ -201,6 +203,36 @@ def test_a_disk_that_is_full_for_a_while_loses_nothing(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="No space left"):
         train(NETWORK | {"out": tmp_path / "run", "checkpoint_seconds": 0})
     assert not full and contents(tmp_path / "run") == contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("method", ["flush", "write_result"])
+def test_a_kill_at_the_very_end_leaves_the_last_row_whole(tmp_path, monkeypatch, method):
+    train(NETWORK | {"out": tmp_path / "whole"})
+    original = getattr(RunFolder, method)
+
+    def die_at_the_end(self, *given):
+        if self._rows[-1]["step"] == 40:
+            raise SystemExit
+        original(self, *given)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(RunFolder, method, die_at_the_end)
+        train(NETWORK | {"out": tmp_path / "run"})
+    train({"out": tmp_path / "run"}, resume=True)
+    assert contents(tmp_path / "run") == contents(tmp_path / "whole")
+
+
+def test_a_bandit_log_and_its_supplement_are_read_alike(dualrl):
+    Path("log.csv").write_text("obs,action,reward\n" + "0.5,call,1\n1.5,wait,0\n" * 5)
+    Path("more.csv").write_text("obs,action,reward\n" + "0.5,wait,0\n" * 5)
+    assert not dualrl("train --one-step bc --dataset log.csv --timesteps 2 --out run").code
+    settings = RunFolder("run").read_config()
+    config = RunConfig(
+        agent="il-q", dataset="log.csv", supplementary="more.csv", one_step=settings["one_step"]
+    )
+    data = agent_arguments(config)
+    assert data["dataset"].terminations.all()
+    assert set(data["supplementary"].actions) == {data["dataset"].actions[1]} != {data["dataset"].actions[0]}
 
 
 def test_a_model_that_does_not_fit_is_rescued_elsewhere(tmp_path, monkeypatch):

@@ -171,6 +171,7 @@ def test_an_earlier_error_does_not_fail_a_run_and_a_second_end_is_harmless():
     assert not logger.closed
 
 
+@pytest.mark.filterwarnings("ignore:WandbLogger.log_model")  # the run has ended with its owner
 def test_a_crashed_baselines_run_is_failed_and_not_adopted(tmp_path, read_wandb):
     model = A2C("MlpPolicy", "CartPole-v1")
     model.set_logger(configure(str(tmp_path), []))
