@@ -134,7 +134,7 @@ class Weighting:
 
 def log_weights(y: Tensor, weighting: Weighting) -> Tensor:
     """log w(y), continued by y itself below 0, where w may vanish and leave no gradient."""
-    return weighting(y.clamp(min=0)).log() + y.clamp(max=0)
+    return torch.where(y > 0, weighting(y.clamp(min=0)).log(), y)
 
 
 def _quadratic_curvature(divergence: Divergence) -> float | None:

@@ -51,6 +51,7 @@ def test_the_parts_pass_the_checks():
     testing.check_model("bootstrap")
     testing.check_solver("residual")
     testing.check_solver("mixture")
+    testing.check_objective("filtered")
     testing.check_agent("q-learning")
     check_env(gymnasium.make(CORRIDOR).unwrapped)
 

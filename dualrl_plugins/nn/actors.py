@@ -129,7 +129,7 @@ class ContinuousActor(Actor):
         return scaled if len(self._shape) == 1 else scaled.reshape(-1, *self._shape)
 
 
-def make_actor(space: spaces.Space, sizes: Sequence[int], activation: Activation = torch.relu) -> Actor:
+def make_actor(space: spaces.Space, sizes: Sequence[int], activation: Activation = torch.relu_) -> Actor:
     """An actor whose input and hidden layers have the given `sizes`."""
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return DiscreteActor(space, sizes, activation)

@@ -31,7 +31,7 @@ class MLP(nn.Module):
     def __init__(
         self,
         sizes: Sequence[int],
-        activation: Activation = torch.relu,
+        activation: Activation = torch.relu_,
         *,
         count: int = 1,
         normalise: bool = False,

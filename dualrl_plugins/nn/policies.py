@@ -40,7 +40,7 @@ class NeuralPolicy(Policy):
         if not isinstance(net_arch, list | tuple):
             raise ValueError(f"net_arch must be a list of layer widths, such as [64, 64], not {net_arch!r}.")
         self.net_arch = [check_count("Each width in net_arch", width) for width in net_arch]
-        self.activation: Activation = torch.relu if activation_fn is nn.ReLU else activation_fn
+        self.activation: Activation = torch.relu_ if activation_fn is nn.ReLU else activation_fn
         extractor_class = features_extractor_class or self.default_extractor
         self.scaler = make_scaler(observation_space, keep_images=extractor_class is not None)
         self.extractor: nn.Module | None = None

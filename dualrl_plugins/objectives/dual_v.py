@@ -44,9 +44,9 @@ class DualV(TiedToLog):
         size, alpha = self.evidence.advantage_size, statistics["alpha"]
         if reading.normaliser is None or progress.follows_flow:
             weights = self.extraction.weighting((self.lower_bound(reading.taken.detach()) - baseline) / alpha)
-            scale = (alpha / size).clamp(min=1)  # or V's gradient would vanish with the evidence
+            scale = alpha  # so that V's gradient is of the size of its error
         else:  # the same fixed point, E_μ[w] = 1, without the noise of rare actions' large weights
-            weights, scale = 1 + (reading.normaliser - baseline) / size, torch.ones_like(size)
+            weights, scale = 1 + (reading.normaliser - baseline) / size, size
         start = None
         if self.settings.telescope is False and batch.start_features is not None:
             start = (1 - progress.gamma) * self.value(batch.start_features).mean(-1)

@@ -10,8 +10,6 @@ from dualrl_plugins.interfaces.objective import Batch, Networks, Objective, Rewa
 from dualrl_plugins.interfaces.solver import Losses
 from dualrl_plugins.losses import expectile_loss, regression_loss
 
-RETURN_RANGE = 1000  # the paper scales rewards so that the episodes' returns span this
-
 
 class IQL(Objective):
     """Implicit Q-learning: V is an upper expectile of Q over the data's actions, and π clones the best.
@@ -29,10 +27,13 @@ class IQL(Objective):
         """The cap on that weight."""
         target_rate: float = 0.005
         """The share of the way that the critics' slow copies move in each update."""
+        return_range: float = 1000.0
+        """Rewards are scaled so that the episodes' returns span this."""
 
         def __post_init__(self) -> None:
             check_number("expectile", self.expectile, 0, 1, open_low=True)
             check_number("inverse_temperature", self.inverse_temperature)
+            check_number("return_range", self.return_range, open_low=True)
             check_number("max_weight", self.max_weight, 1)
             check_number("target_rate", self.target_rate, 0, 1, open_low=True)
 
@@ -47,7 +48,7 @@ class IQL(Objective):
         self.targets = make.target(self.critics)
 
     def units(self, rewards: Rewards) -> tuple[float, float]:
-        return rewards.return_range / RETURN_RANGE or rewards.size, 0.0
+        return rewards.return_range / self.settings.return_range or rewards.size, 0.0
 
     def losses(
         self, batch: Batch, *, through_successors: bool, train_policy: bool

@@ -7,6 +7,7 @@ from dualrl_plugins.testing.agents import check_agent
 from dualrl_plugins.testing.divergences import check_divergence
 from dualrl_plugins.testing.faults import CheckError
 from dualrl_plugins.testing.models import check_model
+from dualrl_plugins.testing.objectives import check_objective
 from dualrl_plugins.testing.solvers import check_solver
 
-__all__ = ["CheckError", "check_agent", "check_divergence", "check_model", "check_solver"]
+__all__ = ["CheckError", "check_agent", "check_divergence", "check_model", "check_objective", "check_solver"]

@@ -154,6 +154,11 @@ class ObjectiveAgent(LearnerAgent):
 
     objective_class: ClassVar[type[Objective]]
 
+    @staticmethod
+    def hosting(objective: type[Objective]) -> type[ObjectiveAgent]:
+        """`agent_for`, for the host, which reaches agents only through the registry."""
+        return agent_for(objective)
+
     def _make_learner(self, tabular: bool) -> NetworkLearner:
         cls, name = self.objective_class, type(self).__name__
         if tabular:

@@ -26,6 +26,13 @@ def dualrl_solvers() -> dict[str, type]:
 
 
 @hookimpl
+def dualrl_objectives() -> dict[str, type]:
+    from dualrl_example.objective import Filtered
+
+    return {"filtered": Filtered}
+
+
+@hookimpl
 def dualrl_agents() -> dict[str, type]:
     from dualrl_example.agent import QLearning
 

@@ -1,0 +1,155 @@
+"""One update of each objective, on networks with no hidden layer, against arithmetic done by hand.
+
+Two rows: s = (1, 2), a = (0.5, -0.5), r = (1, 0), s' = (3, 1), with discounts of 0.5 and 0.
+"""
+
+import math
+
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete
+
+from dualrl_plugins import Batch, Networks, get
+from dualrl_plugins.interfaces.objective import Progress
+from dualrl_plugins.nn.policies import MlpPolicy
+from dualrl_plugins.objectives.bc import BC
+from dualrl_plugins.objectives.budgets import Budgeted
+from dualrl_plugins.objectives.dual_q import DualQ
+from dualrl_plugins.objectives.dual_v import DualV
+from dualrl_plugins.objectives.ilq import ILQ
+from dualrl_plugins.objectives.iql import IQL
+from dualrl_plugins.objectives.rebrac import ReBRAC
+from dualrl_plugins.objectives.saddle import ContinuousSaddle
+
+CHI2, NORMALISER = get("divergence", "chi2")(), math.log(2 * math.pi) / 2
+
+
+def column(*numbers):
+    return torch.tensor([numbers], dtype=torch.float32)[..., None]
+
+
+BATCH = Batch(
+    features=column(1, 2),
+    actions=column(0.5, -0.5),
+    rewards=column(1, 0)[..., 0],
+    discounts=column(0.5, 0)[..., 0],
+    next_features=column(3, 1),
+    next_actions=column(1, 1),
+    continues=torch.ones(1, 2),
+    noise=column(0, 0),
+    next_noise=column(0, 0),
+    costs=column(2, 4),
+    start_features=column(1, 1),
+    groups=torch.tensor([[0, 1]]),
+    weights=torch.ones(1, 2),
+)
+
+
+@torch.no_grad()
+def build(cls, actions=None, wrap=lambda objective: objective, **settings):
+    """π and μ are N(0, 1), or uniform. V(s) = s, and each critic is Q(s, a) = s + 2a, or s·(a + 1)."""
+    policy = MlpPolicy(Box(-9, 9, (1,)), actions or Box(-1, 1, (1,)), net_arch=[])
+    objective = wrap(cls(cls.Settings(**settings), policy.actor, Progress(0.5, True, False)))
+    objective.setup(Networks(policy))
+    for name, parameter in objective.named_parameters():
+        parameter.zero_()
+        if "weight" in name and not any(part in name for part in ("actor", "policy", "behaviour")):
+            parameter += torch.arange(1, parameter[0].numel() + 1).view_as(parameter[0])
+    return objective
+
+
+def run(objective, batch=BATCH):
+    return objective.losses(batch, through_successors=False, train_policy=True)
+
+
+def slope(loss, parameter):
+    return torch.autograd.grad(loss.sum(), parameter, retain_graph=True)[0].flatten().tolist()
+
+
+def test_bc():
+    assert run(build(BC))[0].auxiliary.item() == pytest.approx(0.125 + NORMALISER)
+
+
+def test_iql():
+    # Q = (2, 1) and V = (1, 2). The backups are (2.5, 0).
+    losses, statistics = run(build(IQL, expectile=0.7, inverse_temperature=2.0, max_weight=5.0))
+    assert statistics["value_loss"].item() == pytest.approx((0.7 + 0.3) / 2)
+    assert losses.current.item() == pytest.approx(0.5 + 2 * (0.25 + 1) / 2)
+    assert losses.auxiliary.item() == pytest.approx((5 + math.exp(-2)) / 2 * (0.125 + NORMALISER))
+
+
+def test_the_expectile_weighs_gains_more_than_losses():
+    statistics = run(build(IQL, expectile=0.7), BATCH._replace(actions=column(1, 0)))[1]
+    assert statistics["value_loss"].item() == pytest.approx(0.7 * 4 / 2)
+
+
+def test_rebrac():
+    # The target's noise is cut off at 0.5, so a' = 0.5, Q(s', a') = 4, and the penalty is 2·0.25.
+    objective = build(ReBRAC, actor_penalty=4.0, critic_penalty=2.0)
+    losses, _ = run(objective, BATCH._replace(next_noise=column(9, 0)))
+    assert losses.current.item() == pytest.approx(2 * ((2 - 2.75) ** 2 + 1) / 2)
+    assert losses.auxiliary.item() == pytest.approx(4 * 0.25 - 1, abs=1e-6)
+    assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([-2 / 1.5])
+
+
+def test_dual_v():
+    objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, extraction="cloning")
+    losses, statistics = run(objective)
+    assert statistics["weights"].flatten().tolist() == [1.5, 0.5]  # 1 + (B - V)/2α
+    # B = (2, 1) falls short of its targets, (2.5, 0), by (0.5, -1).
+    assert slope(losses.auxiliary, objective.critics.net.bias_0) == pytest.approx([0.5])
+    assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([-(0.75 - 0.25) / 2])
+    (by_weight,), (by_bias,) = (slope(losses.current, p) for p in objective.value.parameters())
+    assert by_weight > 0 and by_bias == pytest.approx(0)  # E[(1 - w)·s] and E[1 - w]
+    found = objective.metrics(statistics)["objective"].mean()
+    assert found.item() == pytest.approx((1 - 1.5 + 1.25 + 2 - 0.75) / 2)  # V - γV' + y + y²/4
+
+
+def test_reverse_kl_climbs_towards_the_larger_weights():
+    objective = build(DualV, divergence=get("divergence", "kl")(), alpha=4.0, extraction="reverse_kl")
+    # log w = (B - V)/α has the slope 2/4 in a, and log μ has none at its mean.
+    assert slope(run(objective)[0].auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.5])
+
+
+@pytest.mark.parametrize("extraction", ["auto", "reverse_kl"])
+def test_a_discrete_policy_moves_towards_the_logs_times_the_weights(extraction):
+    objective = build(DualV, Discrete(2), divergence=CHI2, alpha=1.0, extraction=extraction)
+    losses, _ = run(objective, BATCH._replace(actions=torch.tensor([[0, 1]])))
+    # The advantages are ±s/2, so the second action is wanted with the chance (1 + s/4)/2.
+    wanted = torch.tensor([0.625, 0.75])
+    pull = float((wanted - 0.5).mean() if extraction == "auto" else wanted.logit().mean() / 4)
+    assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([pull, -pull], abs=1e-4)
+
+
+def test_tied_dual_q():
+    losses, _ = run(build(DualQ, divergence=CHI2, alpha=1.0, n_critics=1))
+    assert losses.current.item() == pytest.approx((0.25 + 1) / 2)
+
+
+def test_free_dual_q_and_its_target():
+    objective = build(ContinuousSaddle, divergence=CHI2, alpha=1.0, target_rate=0.25)
+    losses, statistics = run(objective)
+    # V = (1, 2), Q = (2, 1) and w = (1.25, 0.5), in E[V - w·Q]. The actor climbs what Q descends.
+    assert losses.current.item() == pytest.approx((1 - 2.5 + 2 - 0.5) / 2)
+    assert slope(losses.current, objective.critics.net.bias_0) == pytest.approx([1 - 0.875])
+    assert slope(losses.current, objective.actor.net.bias_0) == pytest.approx([-2])
+    with torch.no_grad():
+        objective.critics.net.bias_0.fill_(4)
+        objective.after_step(statistics)
+    assert objective.targets.net.bias_0.item() == 1
+
+
+def test_ilq():
+    objective = build(ILQ, divergence=CHI2, entropy=1.0)
+    cloning = -(0.125 + NORMALISER)
+    weights = [1 + (1.5 - 1 - cloning) / 2, 1 + (0 - 2 - cloning) / 2]  # 1 + (γV' - Q)/2
+    losses, statistics = run(objective)
+    assert statistics["weights"].flatten().tolist() == pytest.approx(weights)
+    assert slope(losses.current, objective.value.net.bias_0) == pytest.approx([1 - sum(weights) / 2])
+
+
+def test_costs_are_paid_out_of_rewards():
+    objective = build(IQL, wrap=lambda inner: Budgeted(inner, [0.0]))
+    objective.cost_units.fill_(2), objective.integral.log_value.fill_(0)
+    # At a price of 1 the backups are (2.5 - 1, 0 - 2), for Q = (2, 1).
+    assert run(objective)[0].current.item() == pytest.approx(0.5 + 2 * (0.25 + 9) / 2)
