@@ -11,8 +11,9 @@ from torch.nn import functional
 
 type Activation = Callable[[Tensor], Tensor] | type[nn.Module]
 
-# Below this many multiplications, casting to bfloat16 costs more than its faster product saves.
-BFLOAT16_WORTHWHILE = 128**3
+# Below this many multiplications in a layer, neither bfloat16 nor threads repay their overhead.
+BFLOAT16_WORTHWHILE = THREADS_WORTHWHILE = 256**3
+FEW_THREADS = 2
 
 
 @functools.cache
@@ -58,14 +59,35 @@ class MLP(nn.Module):
     def forward(self, x: Tensor, *, allow_bfloat16: bool = False, frozen: bool = False) -> Tensor:
         """A `frozen` pass sends no gradient to the weights."""
         layers = [layer.detach() for layer in self.layers] if frozen else self.layers
-        if allow_bfloat16 and has_fast_bfloat16(x.device) and not isinstance(self.activation, nn.PReLU):
+        stacked = x.unsqueeze(0) if x.dim() == 2 else x
+        work = stacked.shape[1] * layers[2].shape[1] * layers[2].shape[2] if len(layers) > 4 else 0
+        run = functools.partial(run_layers, activation=self.activation, normalise=self.normalise)
+        if (
+            allow_bfloat16
+            and has_fast_bfloat16(x.device)
+            and work >= BFLOAT16_WORTHWHILE
+            and not self._is_learned
+        ):
             # Inputs and outputs keep full precision: bfloat16 is too coarse for a state or a value.
-            hidden = layers[2:-2]
-            if hidden and x.shape[-2] * hidden[0].numel() >= BFLOAT16_WORTHWHILE:
-                layers = [*layers[:2], *(layer.bfloat16() for layer in hidden), *layers[-2:]]
-        if x.dim() == 2:
-            return run_layers(layers, x.unsqueeze(0), self.activation, self.normalise).squeeze(0)
-        return run_layers(layers, x, self.activation, self.normalise)
+            out = run([*layers[:2], *(layer.bfloat16() for layer in layers[2:-2]), *layers[-2:]], stacked)
+        elif self._compiles(stacked, work):
+            from dualrl_plugins.nn.passes import Passes  # loads Numba, which acting can do without
+
+            out = Passes.apply(run, self.normalise, torch.is_grad_enabled(), stacked, *layers)
+        else:
+            out = run(layers, stacked)
+        return out.squeeze(0) if x.dim() == 2 else out
+
+    @property
+    def _is_learned(self) -> bool:
+        return isinstance(self.activation, nn.PReLU)
+
+    def _compiles(self, x: Tensor, work: int) -> bool:
+        """Whether this is an update that the compiled passes serve, and serve faster than torch's threads."""
+        plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and self.activation is torch.relu_
+        if not plain or torch.is_inference_mode_enabled():
+            return False
+        return work > 0 and (work < THREADS_WORTHWHILE or torch.get_num_threads() <= FEW_THREADS)
 
 
 def run_layers(layers: Sequence[Tensor], x: Tensor, activation: Callable, normalise: bool = False) -> Tensor:
