@@ -79,8 +79,8 @@ class Dirichlet(Model):
             return
         recent, visits, policy = self._recent, self.counts.visits, self.context.policy
         states = policy.index(transitions.observations).tolist()  # for a few rows, ints beat arrays
-        for state, action in zip(states, transitions.actions.tolist(), strict=True):
-            pair = self._pairs(state, action)
+        for state, action in zip(states, policy.columns(transitions.actions).tolist(), strict=True):
+            pair = state * policy.n_actions + action
             recent[pair] += 1
             # Once a pair's data has doubled, the plan that chose it is out of date.
             self._doubled |= recent[pair] >= visits.item(pair)
@@ -104,14 +104,11 @@ class Dirichlet(Model):
         )
         self._fit_rewards()
 
-    def _pairs(self, states: Any, actions: Any) -> Any:
-        return states * self._shape[1] + actions - self.context.policy.first_action
-
     def _count_pending(self, counts: Evidence) -> None:
         if self._pending:
             index, fields = self.context.policy.index, list(zip(*self._pending, strict=True))[:5]
             observations, actions, rewards, following, ended = map(np.concatenate, fields)
-            pairs = self._pairs(index(observations), actions.astype(np.int64))
+            pairs = index(observations) * self._shape[1] + self.context.policy.columns(actions)
             counts.add(pairs, rewards, index(following), ended)
 
     def _fit_rewards(self) -> None:

@@ -1,5 +1,6 @@
 """The dual objectives on tables. Every update uses all the data, through its counts."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,10 +21,11 @@ from dualrl_plugins.losses import (
 from dualrl_plugins.nn.tabular_policy import TabularPolicy
 from dualrl_plugins.tabular.empirical import EmpiricalModel
 from dualrl_plugins.tabular.iteration import optimise
+from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solution import Solution
 from dualrl_plugins.tabular.solve import solve
 
-# alpha="auto", in units of the mean absolute reward: small enough to leave the best policy in place.
+# alpha="auto", in units of the best policy's mean absolute reward: small enough to leave it in place.
 ALPHA_FOR_POLICY_RATIOS = 1e-4
 ALPHA_FOR_OCCUPANCY_RATIOS = 1e-2  # divided by the number of pairs, which is how these ratios grow
 TOLERANCE = 1e-6  # a step of this many α no longer moves the weights
@@ -72,13 +74,15 @@ class TableProblem(DualProblem):
         self.alpha = self._automatic_alpha() if self.objective.alpha is None else self.objective.alpha
         self.entropy = self.objective.entropy or 0.0
         self.solution, self.finished = None, False
+        self._mdp = self._centred_mdp()
         chances = model.mdp.transitions.tocoo()
         self._pairs, self._successors = (torch.from_numpy(index.astype(np.int64)) for index in chances.coords)
-        self._discounts = torch.from_numpy(self.objective.gamma * chances.data)
-        self._rewards = torch.from_numpy(model.mdp.rewards).flatten()
+        self._discounts = torch.from_numpy(model.gamma * chances.data)
+        self._rewards = torch.from_numpy(self._mdp.rewards).flatten()
         self._mass, self._seen = torch.from_numpy(model.frequencies).flatten(), torch.from_numpy(model.seen)
         telescope = self.objective.telescope or not self.objective.follows_flow
-        self._start = None if telescope else torch.from_numpy((1 - self.objective.gamma) * model.mdp.initial)
+        inflow = (1 - model.gamma) / model.frequencies.sum()  # `dual_losses` multiplies it by the mass
+        self._start = None if telescope else torch.from_numpy(inflow * model.mdp.initial)
         # No ratio can exceed 1/d^O, so this cap never binds at the optimum.
         self._weighting = Weighting(self.objective.divergence, 2 / model.frequencies[model.seen].min())
 
@@ -91,15 +95,24 @@ class TableProblem(DualProblem):
         self._tables["step"].clamp_(min=self.alpha)
         self._tables["variable"].requires_grad_()
 
+    def _centred_mdp(self) -> TabularMDP:
+        """Paying back α·f'(d^μ/d^O) a step makes the penalty least at the log's occupancy d^μ."""
+        slopes = self.objective.divergence.derivatives(torch.from_numpy(self.model.log_ratios))[0]
+        mdp = copy.copy(self.model.mdp)
+        mdp.rewards = mdp.rewards + self.alpha * slopes.numpy()[:, None]
+        return mdp
+
     def _automatic_alpha(self) -> float:
+        # Near γ = 1 a detour costs little, and α must be smaller still not to prefer one.
+        scale = self.model.reward_scale * min(1, 100 * (1 - self.model.gamma))
         if self.objective.follows_flow:
-            return self.model.reward_scale * ALPHA_FOR_OCCUPANCY_RATIOS / int(self.model.seen.sum())
-        return self.model.reward_scale * ALPHA_FOR_POLICY_RATIOS
+            return scale * ALPHA_FOR_OCCUPANCY_RATIOS / int(self.model.seen.sum())
+        return scale * ALPHA_FOR_POLICY_RATIOS
 
     def program(self) -> dict[str, Any]:
         """The objective as arguments of `solve`."""
         objective, model = self.objective, self.model
-        program = {"mdp": model.mdp, "gamma": objective.gamma, "divergence": objective.divergence}
+        program = {"mdp": self._mdp, "gamma": model.gamma, "divergence": objective.divergence}
         program |= {"alpha": self.alpha, "reference": model.frequencies}
         if self.entropy:
             program["entropy"] = self.entropy
@@ -131,7 +144,7 @@ class TableProblem(DualProblem):
         return estimates, (self._rewards + successor - estimates.anchor).detach()
 
     def losses(self, *, through_successors: bool = True) -> Losses:
-        if self._fresh and self.objective.follows_flow:
+        if self._fresh and (self.objective.follows_flow or self.model.undiscounted):
             self._start_from_plain_optimum()
         self._fresh = False
         estimates, errors = self._estimate(through_successors)
@@ -144,8 +157,8 @@ class TableProblem(DualProblem):
         return Losses(current, successor, current.new_zeros(()))
 
     def _start_from_plain_optimum(self) -> None:
-        """The problem is stiff for small α, where its optimum is close to that of α = 0."""
-        mdp, gamma = self.model.mdp, self.objective.gamma
+        """The problem is stiff for small α or no discount, and its optimum is close to that of α = 0."""
+        mdp, gamma = self._mdp, self.model.gamma
         backups = mdp.action_values(solve(mdp, gamma, reference=self.model.frequencies).values, gamma)
         self._tables["variable"] = torch.from_numpy(self._from_backups(backups)).requires_grad_()
 
@@ -183,7 +196,7 @@ class TableProblem(DualProblem):
 
     def _backed_up(self, values: np.ndarray, empty: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The best policy and values on the `empty` states, where the objective leaves V free."""
-        mdp, gamma = self.model.mdp, self.objective.gamma
+        mdp, gamma = self._mdp, self.model.gamma
         rewards = np.where(self.model.seen, mdp.action_values(values * ~empty, gamma), -np.inf)[empty]
         within = mdp.transitions[empty.repeat(mdp.n_actions)][:, empty]
         filled, policy, _ = optimise(within, rewards, gamma, ends=True)
@@ -192,7 +205,10 @@ class TableProblem(DualProblem):
     def publish(self) -> None:
         """Write the result into the policy. In states without data, it follows the data's overall choices."""
         table, values = self._result()
-        self.policy.table[:] = np.average(table, axis=0, weights=self.model.frequencies.sum(axis=1))
+        table = self.model.untied(table)
+        if self.model.undiscounted and not self.objective.budgets:
+            table = self.model.leaving_loops(table)
+        self.policy.table[:] = self.model.visits.sum(axis=0) / self.model.visits.sum()
         self.policy.table[self._states] = table
         self.policy.state_values[:] = min(self.model.dead_end_value, values.min())
         self.policy.state_values[self._states] = values
@@ -206,13 +222,14 @@ class TableProblem(DualProblem):
             errors = self._estimate()[1]
             weights = self._weighting(errors / self.alpha)
         else:
-            backups = self.model.mdp.action_values(self.solution.values, self.objective.gamma)
+            backups = self._mdp.action_values(self.solution.values, self.model.gamma)
             errors = torch.from_numpy(backups - self.solution.values[:, None]).flatten()
             weights = torch.from_numpy(self.solution.occupancy).flatten() / self._mass.clamp(min=1e-300)
             metrics["train/gap"] = self.solution.gap
             metrics |= budget_metrics(self.solution.costs.tolist(), self.shadow_prices.tolist())
-        metrics["train/bellman_error"] = float((self._mass @ errors**2).sqrt())
-        return metrics | weights_spread(weights, self._mass, self.objective.divergence)
+        mass = self._mass / self._mass.sum()
+        metrics["train/bellman_error"] = float((mass @ errors**2).sqrt())
+        return metrics | weights_spread(weights, mass, self.objective.divergence)
 
     def state_dict(self) -> dict[str, Any]:
         solution = self.solution and {name: getattr(self.solution, name) for name in SOLUTION_FIELDS}
@@ -224,6 +241,8 @@ class TableProblem(DualProblem):
         objective = self.objective
         shape = objective.divergence.penalty(torch.tensor([0.5, 3.0], dtype=torch.float64))
         numbers = [objective.gamma, self.alpha, self.entropy, *objective.budgets, *shape.tolist()]
+        if len(self._states):
+            numbers += [self.model.frequencies.sum(), np.abs(self._mdp.rewards[self.model.seen]).sum()]
         return [objective.follows_flow, objective.telescope, *(f"{number:.9g}" for number in numbers)]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -1,89 +1,27 @@
-"""Transition counts, and the MDP that they describe."""
+"""The MDP that a log's counts describe."""
 
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from dualrl_plugins.tabular.counts import Counts
+from dualrl_plugins.tabular.endings import NEARLY_ONE, check_ending, made_to_end
+from dualrl_plugins.tabular.iteration import optimise
+from dualrl_plugins.tabular.linalg.linear import discounted_sum
 from dualrl_plugins.tabular.mdp import TabularMDP
 
+RESTART_SHARE = 1e-3  # of the starts, spread over the data so that the program covers all of its states
+MIN_RATIO = 1e-9
+MIN_TAKEN = 1e-4  # of the likeliest action's probability. Less is what a solver leaves on a dropped action
 
-@dataclass
-class Counts:
-    """Sums over the transitions seen. Averaging over s' first is what keeps luck from passing as skill."""
 
-    visits: np.ndarray  # (S, A)
-    rewards: np.ndarray  # (S, A)
-    costs: np.ndarray  # (K, S, A)
-    successors: sparse.csr_array  # (S·A, S), of the steps that did not terminate
-    starts: np.ndarray  # (S,)
+class Signal(NamedTuple):
+    """The reward, or a cost."""
 
-    @classmethod
-    def empty(cls, n_states: int, n_actions: int, n_costs: int = 0) -> Self:
-        shape = (n_states, n_actions)
-        successors = sparse.csr_array((n_states * n_actions, n_states))
-        return cls(
-            np.zeros(shape), np.zeros(shape), np.zeros((n_costs, *shape)), successors, np.zeros(n_states)
-        )
-
-    def add(
-        self,
-        states: np.ndarray,
-        actions: np.ndarray,
-        rewards: np.ndarray | None,
-        next_states: np.ndarray | None,
-        terminations: np.ndarray,
-        costs: np.ndarray | None = None,
-    ) -> None:
-        """Count steps whose states and actions are numbered from 0. Without `next_states`, each one ends."""
-        pairs = states * self.visits.shape[1] + actions
-
-        def total(values: np.ndarray | None) -> np.ndarray:
-            return np.bincount(pairs, values, self.visits.size).reshape(self.visits.shape)
-
-        self.visits += total(None)
-        if rewards is not None:
-            self.rewards += total(rewards)
-        if costs is not None:
-            for sums, column in zip(self.costs, costs.reshape(len(pairs), -1).T, strict=False):
-                sums += total(column)
-        if next_states is not None:
-            going_on = ~terminations
-            steps = (pairs[going_on], next_states[going_on])
-            self.successors += sparse.csr_array((np.ones(going_on.sum()), steps), self.successors.shape)
-
-    def add_starts(self, states: np.ndarray) -> None:
-        np.add.at(self.starts, states, 1)
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(
-            *(mine + theirs for mine, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
-        )
-
-    def means(self) -> tuple[sparse.csr_array, np.ndarray]:
-        """The (S·A, S) transition chances and (S, A) mean rewards, which are 0 where there is no data."""
-        per_visit = 1 / self.visits.clip(min=1)
-        chances = sparse.csr_array(sparse.diags_array(per_visit.ravel()) @ self.successors)
-        return chances, self.rewards * per_visit
-
-    def same_steps(self, other: Self) -> bool:
-        sums = (
-            np.array_equal(getattr(self, name), getattr(other, name))
-            for name in ("visits", "rewards", "costs")
-        )
-        return all(sums) and not (self.successors != other.successors).nnz
-
-    def state_dict(self) -> dict[str, Any]:
-        matrix = self.successors
-        return vars(self) | {"successors": [matrix.data, matrix.indices, matrix.indptr]}
-
-    @classmethod
-    def from_state_dict(cls, state: dict[str, Any]) -> Self:
-        shape = (state["visits"].size, len(state["visits"]))
-        successors = sparse.csr_array(tuple(state["successors"]), shape)
-        successors.check_format()
-        return cls(**state | {"successors": successors})
+    means: np.ndarray  # (S, A), with what dead ends add
+    number: int  # 0 for the reward, then the costs
+    dead_end_value: float
 
 
 class EmpiricalModel:
@@ -94,29 +32,39 @@ class EmpiricalModel:
     """
 
     def __init__(self, counts: Counts, gamma: float) -> None:
+        # By chance a log can hold a loop that the env lacks, so a trace of a discount keeps values finite.
+        self.counts, self.undiscounted, self.gamma = counts, gamma == 1, min(gamma, NEARLY_ONE)
         known = counts.visits.any(axis=1)
         self.states = np.flatnonzero(known)
         self.visits = visits = counts.visits[known]
         self.seen = visits > 0
-        self.frequencies = visits / visits.sum()
+        self.frequencies, self.behaviour = visits / visits.sum(), visits / visits.sum(axis=1, keepdims=True)
+        self.log_ratios = np.ones(len(visits))  # see `centre_on_log`
+        self._shares = np.zeros(visits.shape)  # see `tie`
 
         chances, mean_rewards = counts.means()
         chances, mean_rewards = chances[known.repeat(visits.shape[1])], mean_rewards[known]
         transitions = chances[:, self.states]
         self.leaks = (chances @ ~known).reshape(visits.shape)  # the chance of reaching a dead end
-
-        self.reward_scale = float(np.abs(mean_rewards[self.seen]).mean()) or 1.0
-        self.dead_end_value = min(mean_rewards.min(), 0.0) / (1 - gamma)
-        rewards = np.where(
-            self.seen, mean_rewards + gamma * self.leaks * self.dead_end_value, self.dead_end_value
-        )
-        costs = counts.costs[:, known] / visits.clip(min=1)
-        worst_costs = costs.max(axis=(1, 2), keepdims=True, initial=0) / (1 - gamma)
-        self.costs = np.where(self.seen, costs + gamma * self.leaks * worst_costs, worst_costs)
-
         starts = counts.starts[known] if counts.starts[known].any() else visits.sum(axis=1)
-        terminations = (1 - transitions.sum(axis=1)).clip(min=0).reshape(visits.shape)
-        self.mdp = TabularMDP(transitions, rewards, starts / starts.sum(), terminations)
+        going_on = (counts.successors @ known).reshape(counts.visits.shape)[known]
+        terminations = 1 - going_on / visits.clip(min=1)
+        self.mdp = self._counted = TabularMDP(transitions, mean_rewards, starts / starts.sum(), terminations)
+
+        horizon = self._longest_episode() if self.undiscounted else 1 / (1 - gamma)
+        self.dead_end_value = min(mean_rewards.min(), 0.0) * horizon
+        self.mdp.rewards = self._with_dead_ends(mean_rewards, self.dead_end_value)
+        costs = counts.costs[:, known] / visits.clip(min=1)
+        self._worst_costs = costs.max(axis=(1, 2), initial=0) * horizon
+        self.costs = self._with_dead_ends(costs, self._worst_costs[:, None, None])
+
+        # A penalty that a good policy never pays must not set the scale.
+        allowed = np.where(self.seen, self.mdp.rewards, -np.inf)
+        best = optimise(self.mdp.transitions, allowed, self.gamma, ends=True).policy > 0
+        sizes = np.abs(mean_rewards)
+        self.reward_scale = float(sizes[best].mean() or sizes[sizes > 0].min(initial=np.inf))
+        if np.isinf(self.reward_scale):
+            self.reward_scale = 1.0
 
         self.coverage = {
             "states": float(known.mean()),
@@ -125,12 +73,100 @@ class EmpiricalModel:
             "start_states": 1 - float(counts.starts[~known].sum() / max(counts.starts.sum(), 1)),
         }
 
-    def make_flow_consistent(self, gamma: float) -> None:
+    def _with_dead_ends(self, means: np.ndarray, value: float | np.ndarray) -> np.ndarray:
+        return np.where(self.seen, means + self.gamma * self.leaks * value, value)
+
+    def _longest_episode(self) -> float:
+        """The log's expected steps to the end, from the state that is furthest from it."""
+        steps = discounted_sum(self.mdp.chain(self.behaviour), np.ones(len(self.states)), self.gamma)
+        return float(steps.max())
+
+    def check_ending(self, policy: np.ndarray, whose: str) -> None:
+        """Raise an error if, without a discount, a `policy` over the env's actions can go on for ever."""
+        if self.undiscounted:
+            taken = policy * (policy > MIN_TAKEN * policy.max(axis=1, keepdims=True))
+            ends = (taken * self._counted.terminations).any(axis=1)
+            check_ending(self._counted.chain(taken), ends, whose, self.states)
+
+    def leaving_loops(self, policy: np.ndarray) -> np.ndarray:
+        """`policy`, with probabilities swapped so that its likeliest actions end episodes, if it does itself.
+
+        Without a discount, going round once more is as good as going on, so the likeliest actions may circle.
+        """
+        mdp, states, usual = self._counted, np.arange(len(policy)), policy.argmax(axis=1)
+        taken = policy > MIN_TAKEN * policy.max(axis=1, keepdims=True)
+        onward, swapped = made_to_end(mdp.transitions, taken, mdp.terminations > 0, usual), policy.copy()
+        swapped[states, usual] = policy[states, onward]
+        swapped[states, onward] = policy[states, usual] * (1 + 1e-9 * (onward != usual))
+        return swapped
+
+    def signals(self) -> list[Signal]:
+        tables, values = [self.mdp.rewards, *self.costs], [self.dead_end_value, *self._worst_costs]
+        return [Signal(table, k, value) for k, (table, value) in enumerate(zip(tables, values, strict=True))]
+
+    def mean_squares(self, signal: Signal, values: np.ndarray) -> np.ndarray:
+        """(S, A) the mean of (r + γV(s'))² over each pair's tries."""
+        counts, ahead = self.counts, np.full(len(self.counts.visits), self.gamma * signal.dead_end_value)
+        ahead[self.states] = self.gamma * values
+        products = (counts.arrivals @ ahead).reshape(counts.squares.shape)
+        sums = (counts.squares + 2 * products)[signal.number]
+        sums += (counts.successors @ ahead**2).reshape(sums.shape)
+        return sums[self.states] / self.visits.clip(min=1)
+
+    def tie(self, shares: np.ndarray, luck: np.ndarray, entropy: float) -> None:
+        """Merge each state's actions that have `shares` into one, which takes them in those proportions.
+
+        It stands in the column of the largest share, and is paid `entropy` times the shares' entropy.
+        Every reward loses its `luck`.
+        """
+        mdp, tied, self._shares = self.mdp, shares > 0, shares
+        pairs = np.arange(shares.size).reshape(shares.shape)
+        targets = np.where(tied, pairs[:, :1] + shares.argmax(axis=1, keepdims=True), pairs).ravel()
+        mixing = sparse.csr_array(
+            (np.where(tied, shares, 1).ravel(), (targets, pairs.ravel())), (shares.size,) * 2
+        )
+
+        def mixed(table: np.ndarray) -> np.ndarray:
+            return (mixing @ table.ravel()).reshape(shares.shape)
+
+        self.frequencies = np.bincount(targets, self.frequencies.ravel(), shares.size).reshape(shares.shape)
+        self.seen = self.frequencies > 0
+        self.behaviour = self.frequencies / self.frequencies.sum(axis=1, keepdims=True)
+        rewards = mixed(mdp.rewards - luck - entropy * np.log(np.where(tied, shares, 1)))
+        endings = np.where(self.seen, mixed(mdp.terminations), 1)
+        self.mdp = TabularMDP(mixing @ mdp.transitions, rewards, mdp.initial, endings)
+        self.costs = np.array([mixed(cost) for cost in self.costs]).reshape(self.costs.shape)
+
+    def untied(self, policy: np.ndarray) -> np.ndarray:
+        """A policy of `mdp` as one over the env's actions."""
+        merged = np.take_along_axis(policy, self._shares.argmax(axis=1, keepdims=True), axis=1)
+        return np.where(self._shares > 0, merged * self._shares, policy)
+
+    def ranks(self, values: np.ndarray) -> np.ndarray:
+        """(S, A) each action's place by its backup, from 0 for the worst. Tied ones go by their shares."""
+        backups = np.where(self.seen, self.mdp.action_values(values, self.gamma), -np.inf)
+        merged = np.take_along_axis(backups, self._shares.argmax(axis=1, keepdims=True), axis=1)
+        habits = np.broadcast_to(self.visits.sum(axis=0), backups.shape)
+        return np.lexsort([habits, self._shares, np.where(self._shares > 0, merged, backups)]).argsort(axis=1)
+
+    def centre_on_log(self, *, restart: bool) -> None:
+        """Find what it takes for a divergence from `frequencies` to be least at the log's own policy.
+
+        Frequencies are not an occupancy: they have no discount, and lose no mass when episodes end. So they
+        get the mass of the log's occupancy, and `log_ratios` is what is left between the two in each state.
+        """
+        in_state = self.frequencies.sum(axis=1)
+        if restart:
+            self.mdp.initial = (1 - RESTART_SHARE) * self.mdp.initial + RESTART_SHARE * in_state
+        occupancy = self.mdp.occupancy(self.behaviour, self.gamma).sum(axis=1)
+        self.frequencies = self.frequencies * occupancy.sum()
+        self.log_ratios = (occupancy / occupancy.sum() / in_state).clip(min=MIN_RATIO)
+
+    def make_flow_consistent(self) -> None:
         """Replace `frequencies` by the data's policy's discounted occupancy, restarting anywhere in the data.
 
         Frequencies sum to 1, but an occupancy loses mass when episodes end. Matching the one to the other
         would pay for staying alive, whether or not the data does.
         """
-        mdp, in_state = self.mdp, self.frequencies.sum(axis=1)
-        self.mdp = TabularMDP(mdp.transitions, mdp.rewards, in_state, mdp.terminations)
-        self.frequencies = self.mdp.occupancy(self.frequencies / in_state[:, None], gamma)
+        self.mdp.initial = self.frequencies.sum(axis=1)
+        self.frequencies = self.mdp.occupancy(self.behaviour, self.gamma)

@@ -22,10 +22,11 @@ class Point(NamedTuple):
     gap: float
 
 
-def maximise(objective: ProgramObjective, matrix: sparse.csr_array, rhs: np.ndarray, gamma: float) -> Point:
+def maximise(objective: ProgramObjective, matrix: sparse.csr_array, rhs: np.ndarray, inflow: float) -> Point:
     """The x ≥ 0 that maximises the objective subject to M x = rhs, by Mehrotra's predictor-corrector.
 
-    z holds the multipliers of x ≥ 0. The objective's gains should be at most about 1.
+    z holds the multipliers of x ≥ 0. The objective's gains should be at most about 1. `inflow` is 1 over
+    the horizon, by which an error in the flow is magnified.
     """
     transposed, magnitudes, size = matrix.T, abs(matrix), matrix.shape[1]
     equations = NormalEquations(matrix)
@@ -44,7 +45,7 @@ def maximise(objective: ProgramObjective, matrix: sparse.csr_array, rhs: np.ndar
         push: np.ndarray | float, repair: np.ndarray, error: float
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, float]:
         """Newton's step towards x·z = x·push and M·dx = repair, and 1 over its longest feasible length."""
-        dx, dy = equations.solve(advantage + push, repair, flow * max(error * (1 - gamma), 1e-13))
+        dx, dy = equations.solve(advantage + push, repair, flow * max(error * inflow, 1e-13))
         growth = dx / x
         dz = push - z - z * growth
         return dx, dy, dz, max(-growth.min(), -(dz / z).min(), TO_BOUNDARY)

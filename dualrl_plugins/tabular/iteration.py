@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, special
 
+from dualrl_plugins.tabular.endings import NEARLY_ONE, check_ending, made_to_end
 from dualrl_plugins.tabular.linalg.linear import ROUNDOFF, SMALL, discounted_sum, policy_chain
 
 
@@ -19,8 +20,11 @@ def optimise(transitions: sparse.csr_array, rewards: np.ndarray, gamma: float, *
     """Maximise the return from every state. A reward of -inf forbids its action.
 
     `ends` says whether some row of `transitions` sums to less than 1. Three methods are tried in
-    order of cost, and each gives up when the MDP does not suit it.
+    order of cost, and each gives up when the MDP does not suit it. At γ = 1 every policy must end.
     """
+    if gamma == 1:
+        every = np.ones(rewards.shape, bool)
+        return Optimum(*optimise_undiscounted(transitions, rewards, every, "a policy"), 0.0)
     from dualrl_plugins.tabular.search import Search  # loads Numba, which agents with networks can do without
 
     search = Search(transitions, rewards, gamma)
@@ -32,6 +36,33 @@ def optimise(transitions: sparse.csr_array, rewards: np.ndarray, gamma: float, *
     policy = np.zeros(rewards.size)
     policy[search.pairs] = 1
     return Optimum(search.values, policy.reshape(rewards.shape), search.change * gamma / (1 - gamma))
+
+
+def optimise_undiscounted(
+    transitions: sparse.csr_array, rewards: np.ndarray, ends: np.ndarray, whose: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values and (S, A) policy that are best among the policies that end.
+
+    `ends` is the mask of the pairs that may end an episode, and a reward of -inf forbids its action.
+    Policy iteration that changes only for a gain keeps a policy ending, unless some cycle pays. Then the
+    error calls the endless policy `whose`.
+    """
+    states = np.arange(len(rewards))
+    guess = optimise(transitions, rewards, NEARLY_ONE, ends=True).policy
+    allowed = np.isfinite(rewards)
+    check_ending(policy_chain(transitions, 1.0 * allowed), (ends & allowed).any(axis=1), "every policy")
+    actions = made_to_end(transitions, allowed, ends, guess.argmax(axis=1))
+    for turn in itertools.count(1):
+        chain = transitions[states * rewards.shape[1] + actions]
+        check_ending(chain, ends[states, actions], whose)
+        values = discounted_sum(chain, rewards[states, actions], 1.0)
+        backups = rewards + (transitions @ values).reshape(rewards.shape)
+        gains = backups.max(axis=1) - backups[states, actions]
+        better = gains > 1000 * ROUNDOFF * turn**2 * np.abs(values).max()
+        if not better.any():
+            break
+        actions = np.where(better, backups.argmax(axis=1), actions)
+    return values, 1.0 * (np.arange(rewards.shape[1]) == actions[:, None])
 
 
 def optimise_softly(

@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dualrl_plugins.core.checks import check_gamma
+from dualrl_plugins.tabular.endings import check_ending, steps_to
 from dualrl_plugins.tabular.linalg.linear import discounted_sum, policy_chain
 from dualrl_plugins.tabular.outcomes import Outcomes
 from dualrl_plugins.tabular.validation import check_sums, check_table, check_transitions
@@ -78,17 +79,24 @@ class TabularMDP:
 
     def evaluate(self, policy: ArrayLike, gamma: float = 0.99) -> np.ndarray:
         """The (S,) values of an (S, A) policy: V = r_π + γ P_π V."""
-        gamma, policy = check_gamma(gamma), self._check_policy(policy)
-        return discounted_sum(self.chain(policy), (policy * self.rewards).sum(axis=1), gamma)
+        gamma, policy = check_gamma(gamma, allow_one=True), self._check_policy(policy)
+        return discounted_sum(self._ending_chain(policy, gamma), (policy * self.rewards).sum(axis=1), gamma)
 
     def expected_return(self, policy: ArrayLike, gamma: float = 0.99) -> float:
         """The expected discounted return of an (S, A) policy from the start."""
+        if check_gamma(gamma, allow_one=True) == 1:  # it need not end from states that it never reaches
+            return float(np.vdot(self.occupancy(policy, gamma), self.rewards))
         return float(self.initial @ self.evaluate(policy, gamma))
 
     def occupancy(self, policy: ArrayLike, gamma: float = 0.99) -> np.ndarray:
-        """d(s, a) = (1 - γ) Σ_t γ^t Pr(s_t = s, a_t = a). Its mass is below 1 when episodes end."""
-        gamma, policy = check_gamma(gamma), self._check_policy(policy)
-        visits = discounted_sum(self.chain(policy).T, (1 - gamma) * self.initial, gamma)
+        """d(s, a) = (1 - γ) Σ_t γ^t Pr(s_t = s, a_t = a). Its mass is below 1 when episodes end.
+
+        At γ = 1 it has no factor 1 - γ, and is the expected number of visits in an episode.
+        """
+        gamma, policy = check_gamma(gamma, allow_one=True), self._check_policy(policy)
+        if gamma == 1:
+            policy *= np.isfinite(steps_to(self.chain(policy).T, self.initial > 0))[:, None]
+        visits = discounted_sum(self._ending_chain(policy, gamma).T, (1 - gamma or 1) * self.initial, gamma)
         return visits.clip(min=0)[:, None] * policy
 
     def optimal_reward_rate(self) -> float:
@@ -106,6 +114,12 @@ class TabularMDP:
     def chain(self, policy: np.ndarray) -> sparse.csr_array:
         """The sparse (S, S) transition matrix under an (S, A) policy."""
         return policy_chain(self.transitions, policy)
+
+    def _ending_chain(self, policy: np.ndarray, gamma: float) -> sparse.csr_array:
+        chain = self.chain(policy)
+        if gamma == 1:
+            check_ending(chain, (policy * self.terminations).any(axis=1) | ~policy.any(axis=1), "the policy")
+        return chain
 
     def _check_policy(self, policy: ArrayLike) -> np.ndarray:
         policy = check_table("policy", policy, self.rewards.shape)

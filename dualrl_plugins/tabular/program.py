@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from dualrl_plugins.tabular.interior import maximise
-from dualrl_plugins.tabular.iteration import optimise, optimise_softly
+from dualrl_plugins.tabular.iteration import optimise, optimise_softly, optimise_undiscounted
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.objective import ProgramObjective
 from dualrl_plugins.tabular.solution import Solution
@@ -39,7 +39,9 @@ class Program:
             (np.ones(size), self.pairs // mdp.n_actions, np.arange(size + 1)), shape=(size, mdp.n_states)
         )
         self.matrix = (leaving - gamma * mdp.transitions[self.pairs]).T.tocsr()[self.states]
-        self.rhs = (1 - gamma) * mdp.initial[self.states]
+        # x counts discounted visits in units of 1/inflow, which keeps its sum at most 1.
+        self.inflow = 1 - gamma or 1 / self._longest_episode()
+        self.rhs = self.inflow * mdp.initial[self.states]
         self.cost_scales = np.ones(len(costs))
         if len(costs):
             self._add_budgets(budgets)
@@ -47,6 +49,7 @@ class Program:
     def solve(
         self, divergence: Divergence | None, alpha: float, reference: np.ndarray, entropy: float
     ) -> Solution:
+        unit = 1.0 if self.gamma < 1 else 1 / self.inflow  # of d, which at γ = 1 is in visits
         rewards = self.mdp.rewards.ravel()[self.pairs]
         scale = float(max(np.abs(rewards).max(), alpha, entropy) or 1)
         gains = np.append(rewards / scale, np.zeros(len(self.costs)))
@@ -54,9 +57,9 @@ class Program:
         if divergence and alpha > 0:
             from dualrl_plugins.tabular.regulariser import Regulariser  # loads torch
 
-            regulariser = Regulariser(divergence, alpha / scale, reference.ravel(), self.pairs)
+            regulariser = Regulariser(divergence, alpha / scale, reference.ravel() / unit, self.pairs)
         objective = ProgramObjective(gains, self.sources, regulariser, entropy / scale)
-        x, y, value, gap = maximise(objective, self.matrix, self.rhs, self.gamma)
+        x, y, value, gap = maximise(objective, self.matrix, self.rhs, self.inflow)
         if not np.isfinite(gap):
             raise ValueError(
                 "The objective is not finite. Is the divergence's f convex and finite for x > 0?"
@@ -69,8 +72,15 @@ class Program:
         values, prices = np.split(scale * y, [len(self.states)])
         prices = prices.clip(min=0) / self.cost_scales
         values, policy = self._complete(occupancy, values, prices, entropy)
-        spent = np.tensordot(self.costs, occupancy) / (1 - self.gamma)
-        return Solution(values, policy, scale * value, scale * float(gap), occupancy, spent, prices)
+        spent = np.tensordot(self.costs, occupancy) / self.inflow
+        value, gap = unit * scale * value, unit * scale * float(gap)
+        return Solution(values, policy, value, gap, unit * occupancy, spent, prices)
+
+    def _longest_episode(self) -> float:
+        """The greatest expected length, which must be finite for the program to be bounded."""
+        steps, ends = np.where(self.usable, 1, -np.inf), self.mdp.terminations > 0
+        whose = "some policy (with a regulariser or a budget, all must end)"
+        return float(self.mdp.initial @ optimise_undiscounted(self.mdp.transitions, steps, ends, whose)[0])
 
     def _complete(
         self, occupancy: np.ndarray, dual_values: np.ndarray, prices: np.ndarray, entropy: float
@@ -105,7 +115,7 @@ class Program:
                 f"budget{f'[{k}]' if len(budgets) > 1 else ''} = {budgets[k]:.10g} is impossible: "
                 f"the smallest possible budget is {least[k]:.10g}."
             )
-        to_rhs = (1 - self.gamma) / self.cost_scales
+        to_rhs = self.inflow / self.cost_scales
         limits = np.minimum(np.maximum(budgets, least + error) * to_rhs, 2)  # no policy spends more than 1
         self.rhs = np.append(self.rhs, limits)
         blocks = [[self.matrix, None], [rows / self.cost_scales[:, None], sparse.eye_array(len(budgets))]]
@@ -131,4 +141,4 @@ class Program:
         relief = -1.0 * (np.arange(len(self.rhs)) >= len(self.states))
         matrix = sparse.hstack([self.matrix, sparse.csr_array(relief[:, None])], format="csr")
         gains = np.append(np.zeros(self.matrix.shape[1]), -1.0)
-        return maximise(ProgramObjective(gains, self.sources), matrix, self.rhs, self.gamma).x[-1]
+        return maximise(ProgramObjective(gains, self.sources), matrix, self.rhs, self.inflow).x[-1]

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from dualrl_plugins.core import registry
 from dualrl_plugins.core.checks import check_gamma, check_number
-from dualrl_plugins.tabular.iteration import optimise
+from dualrl_plugins.tabular.iteration import optimise, optimise_undiscounted
 from dualrl_plugins.tabular.mdp import TabularMDP
 from dualrl_plugins.tabular.solution import Solution
 from dualrl_plugins.tabular.support import usable_pairs
@@ -33,6 +33,9 @@ def solve(
 
         Σ_a d(s, a) = (1 - γ) d0(s) + γ Σ P(s | s', a') d(s', a').
 
+    At γ = 1 the factor 1 - γ is left out, so that d counts an episode's visits. The plain program then gives
+    the best policy that ends, and the others need every policy to end.
+
     Args:
         divergence: f, as a registered name or an instance. With only `alpha` given, it is "chi2".
         alpha: α, in the rewards' units: by default 0.01 with a divergence, and 0 without.
@@ -43,7 +46,7 @@ def solve(
     """
     if not isinstance(mdp, TabularMDP):
         raise ValueError(f"mdp must be a TabularMDP, not a {type(mdp).__name__}. See TabularMDP.from_env.")
-    gamma, shape = check_gamma(gamma), mdp.rewards.shape
+    gamma, shape = check_gamma(gamma, allow_one=True), mdp.rewards.shape
     if alpha is None:
         alpha = 0.0 if divergence is None else 0.01
     alpha, entropy = check_number("alpha", alpha), check_number("entropy", entropy)
@@ -60,6 +63,13 @@ def solve(
 
         return Program(mdp, gamma, usable, costs, budget).solve(generator, alpha, weights, entropy)
     rewards = mdp.rewards if reference is None else np.where(usable, mdp.rewards, -np.inf)
+    if gamma == 1:
+        ends = mdp.terminations > 0
+        values, policy = optimise_undiscounted(mdp.transitions, rewards, ends, "the best policy")
+        gap = float((np.where(usable, mdp.action_values(values, 1), -np.inf).max(axis=1) - values).max())
+        return Solution(
+            values, policy, float(mdp.initial @ values), abs(gap), partial(mdp.occupancy, policy, 1)
+        )
     values, policy, error = optimise(mdp.transitions, rewards, gamma, ends=mdp.terminations.any())
     objective, gap = (1 - gamma) * float(mdp.initial @ values), 2 * (1 - gamma) * float(error)
     return Solution(values, policy, objective, gap, partial(mdp.occupancy, policy, gamma))

@@ -17,9 +17,11 @@ from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.objectives import dual_q, dual_v
 from dualrl_plugins.objectives.saddle import ContinuousSaddle, DiscreteSaddle
 from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
+from dualrl_plugins.tabular.ties import EvidenceRule
 
+EVIDENCE = tuple(field.name for field in dataclasses.fields(EvidenceRule))
 FOR_NETWORKS = (
-    *TUNING,
+    *(name for name in TUNING if name not in EVIDENCE),
     "extraction",
     "tied",
     "mixing",
@@ -54,10 +56,28 @@ class DualAgent(LearnerAgent):
             options.refuse(*FOR_NETWORKS, because="with TabularPolicy, which has no network")
             if options.budgets and not self.solver.exact:
                 raise ValueError('With TabularPolicy, a budget needs solver="exact".')
+        else:
+            options.refuse("tilt", "pooled_tries", because="without TabularPolicy")
 
     def _table_learner(self) -> TableLearner:
         self.require_fields(["rewards", "next_observations"] + ["costs"] * bool(self.options.budgets))
-        return TableLearner(self, self.on_tables(self._table_settings(), self.policy))
+        return TableLearner(self, self.on_tables(self._table_settings(), self.policy), self._evidence_rule())
+
+    def _evidence_rule(self) -> EvidenceRule | None:
+        options = self.options
+        if options.alpha != "auto":
+            options.refuse(
+                *EVIDENCE, because="on a table with a numeric alpha, which sets its distance from the log"
+            )
+        elif options.standard_errors == 0:
+            options.refuse("tilt", "pooled_tries", because="with standard_errors=0")
+        else:
+            given = {name: value for name in EVIDENCE if (value := getattr(options, name)) is not None}
+            if given or self.dataset is not None:  # an agent that only explores has no log to keep to
+                rule = EvidenceRule(**given)
+                self.settle(**dataclasses.asdict(rule))
+                return rule
+        return None
 
     def _table_settings(self) -> DualSettings:
         options = self.options

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.type_aliases import GymEnv
 
 from dualrl_agents.base import DatasetSource, as_dataset
-from dualrl_agents.dual.agents import DualAgent
+from dualrl_agents.dual.agents import EVIDENCE, DualAgent
 from dualrl_agents.dual.imitation_networks import ImitationNetworks
 from dualrl_agents.dual.imitation_tables import ImitationTables
 from dualrl_agents.dual.table_learner import TableLearner
@@ -90,6 +90,7 @@ class ILQ(DualAgent):
         self._was_supplied = state["supplied"]
 
     def _table_learner(self) -> TableLearner:
+        self.options.refuse(*EVIDENCE, because="on ILQ's tables")
         objective = self._table_settings()
         return ImitationTables(
             self, DualQTables(replace(objective, alpha=objective.alpha or 1.0), self.policy)

@@ -7,7 +7,8 @@ import numpy as np
 from dualrl_agents.dual.table_learner import TableLearner
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.solvers.table_problem import DualQTables
-from dualrl_plugins.tabular.empirical import Counts, EmpiricalModel
+from dualrl_plugins.tabular.counts import Counts
+from dualrl_plugins.tabular.empirical import EmpiricalModel
 from dualrl_plugins.tabular.iteration import optimise
 from dualrl_plugins.tabular.mdp import TabularMDP
 
@@ -36,7 +37,7 @@ class ImitationTables(TableLearner):
 
     def _model(self, counts: Counts) -> EmpiricalModel:
         model = EmpiricalModel(self._given, self.agent.gamma)
-        model.make_flow_consistent(self.agent.gamma)
+        model.make_flow_consistent()
         return model
 
     def publish(self) -> None:
@@ -77,6 +78,14 @@ class ImitationTables(TableLearner):
             model.seen, taken - model.mdp.action_values(values, self.agent.gamma), -1
         )
         return rewards
+
+    def action_values(self, observations: Any, actions: Any) -> np.ndarray:
+        """The backups of the recovered reward."""
+        self.publish()
+        rewards, values = self.rewards(), self.policy.state_values
+        backups = rewards + self.agent.gamma * (self._counts().means()[0] @ values).reshape(rewards.shape)
+        backups[self._counts().visits == 0] = -1 / (1 - self.agent.gamma)
+        return backups[self.policy.index(observations), self.policy.columns(actions)]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         supplied = self._collected

@@ -21,7 +21,7 @@ class NetworkTuning:
     reference_share: float | None = None
     """The share of the rows that stay effective when better episodes are cloned more. 1 clones all alike."""
     standard_errors: float | None = None
-    """How much of the ensemble's spread an advantage must exceed before it counts."""
+    """How much of the ensemble's spread an advantage must exceed before it counts. Tables have it too."""
     alpha_share: float | None = None
     """An automatic α, as a share of the typical advantage."""
     reach: float | None = None
@@ -63,6 +63,10 @@ class DualOptions(NetworkTuning, LearnerOptions):
     """Whether Dual-Q*'s networks leave the data's policy only on evidence. None: if it has a dataset."""
     mixing: str = "auto"
     """How IL-Q*'s networks use supplementary data offline: as a "mixture", or for its "lookalikes"."""
+    tilt: float | None = None
+    """How strongly a table leans, among actions that its log cannot tell apart, to those that look better."""
+    pooled_tries: float | None = None
+    """How many of a table's tries of an action the variance of its whole state counts for."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -48,7 +48,7 @@ def test_both_agents_reach_the_optimum_of_the_program(small, cls, solver, diverg
     data, mdp, frequencies = small
     best = solve(mdp, GAMMA, divergence, ALPHA, frequencies)
     settings = {"gamma": GAMMA, "alpha": ALPHA, "solver": solver, "divergence": divergence}
-    agent = cls("TabularPolicy", dataset=data, **settings).learn(800)
+    agent = cls("TabularPolicy", dataset=data, telescope=False, **settings).learn(800)
     np.testing.assert_allclose(agent.action_probabilities(np.arange(S)), best.policy, atol=5e-3)
     np.testing.assert_allclose(agent.values(np.arange(S)), best.values, atol=1e-2)
 
@@ -159,7 +159,8 @@ def test_a_budget_is_met_at_the_price_that_solve_finds(small, tmp_path):
     data, mdp, frequencies = small
     costs = (mdp.rewards > 0) * 1.0
     best = solve(mdp, GAMMA, "chi2", 0.01, frequencies, costs=costs, budget=2.5)
-    DualV("TabularPolicy", dataset=data, gamma=GAMMA, alpha=0.01, budget=2.5).learn(1).save(tmp_path / "m")
+    settings = {"gamma": GAMMA, "alpha": 0.01, "budget": 2.5, "telescope": False}
+    DualV("TabularPolicy", dataset=data, **settings).learn(1).save(tmp_path / "m")
     agent = DualV.load(tmp_path / "m")
     spent = (mdp.occupancy(agent.policy.table, GAMMA) * costs).sum() / (1 - GAMMA)
     assert spent == pytest.approx(2.5, abs=1e-4)
@@ -184,7 +185,7 @@ def test_a_budget_that_early_data_cannot_meet_does_not_end_an_online_run():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"gamma": 1}, "gamma"),
+        ({"gamma": 1.5}, "gamma"),
         ({"alpha": -1}, "alpha"),
         ({"alpha": 0, "solver": "semi_gradient"}, "exact"),
         ({"solver": "dyna"}, "DualSolver"),
