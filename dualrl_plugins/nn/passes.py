@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualrl_plugins.tabular.linalg.compiling import compiler
 from dualrl_plugins.nn.products import multiply
+from dualrl_plugins.tabular.linalg.compiling import compiler
 
 compiled = compiler("reassoc", "contract")
 EPSILON = np.float32(1e-5)  # layer norm's

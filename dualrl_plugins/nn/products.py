@@ -23,9 +23,8 @@ def _tile(width: int) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         kinds, (row, column) = signature.args[:4], arguments[4:]
-        left, right, bias, out = (
-            context.make_array(kind)(context, builder, one) for kind, one in zip(kinds, arguments)
-        )  # noqa: B905
+        given = zip(kinds, arguments[:4], strict=True)
+        left, right, bias, out = (context.make_array(kind)(context, builder, one) for kind, one in given)
         vector, lanes = ir.VectorType(ir.FloatType(), width), ir.VectorType(ir.IntType(32), width)
         fused = cgutils.get_or_insert_function(
             builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{width}f32"
