@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 ENV = ("env_id", "env_kwargs", "unstored_env_kwargs")
 MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, RuntimeError, TypeError)
+INCIDENTAL = {"seed", "online", "learning_rate", "batch_size", "buffer_size"}  # these outdate no result
 COUNTERS = ("num_timesteps", "_total_timesteps", "_episode_num", "_n_updates")
 
 
@@ -88,7 +89,7 @@ def load[A: "Agent"](
             migrations.upgrade_state(saved, agent)
         _restore(agent, saved)
     now = stored_settings(agent)
-    if any(now.get(name) != stored.get(name) for name in overrides.keys() - {"seed", "online"}):
+    if any(now.get(name) != stored.get(name) for name in overrides.keys() - INCIDENTAL):
         agent._settings_changed()
     if overrides.get("seed") not in (None, stored.get("seed")):
         agent.set_random_seed(overrides["seed"])

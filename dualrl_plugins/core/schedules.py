@@ -26,3 +26,8 @@ class Schedule:
         return self.values[below] + (position - below) * (
             self.values[min(below + 1, last)] - self.values[below]
         )
+
+
+def data_decay(n_rows: int, full_until: int, least: float) -> float:
+    """1 up to `full_until` rows, then falling as 1/√rows to `least`, since a new row matters ever less."""
+    return min(max((full_until / max(n_rows, 1)) ** 0.5, least), 1.0)

@@ -1,20 +1,15 @@
 """The interface of a learned model of the env, and what it shares with a planner."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-
-from dualrl_plugins.data.visits import Visits
 
 if TYPE_CHECKING:
     import torch
 
     from dualrl_plugins.data.replay import Replay, Transitions
-
-FULL_PACE_ROWS, MIN_PACE = 1000, 0.25
-CANDIDATES_PER_START = 10
 
 
 @dataclass(kw_only=True)
@@ -40,16 +35,8 @@ class Context:
     """How many transitions the model has been given, a dataset's included."""
     period: int = 0
     """The timesteps that this replanning has to serve, which set its budget. At 0, networks do not learn."""
-    n_phases: int = 1
-    """How many updates the planner is asked for in this replanning: 2 for CDPO's pair."""
     unrest: float = 1.0
     """Falls from 1 near the end of an online `learn`. It scales optimism and the policy's learning rate."""
-    visits: Visits = field(default_factory=Visits)
-
-    @property
-    def pace(self) -> float:
-        """Falls from 1 as data grows and a new row matters less. It scales updates and exploration."""
-        return min(max((FULL_PACE_ROWS / max(self.n_observed, 1)) ** 0.5, MIN_PACE), 1.0)
 
     def rate(self, default: float) -> float:
         return default if self.learning_rate is None else self.learning_rate
@@ -59,17 +46,8 @@ class Context:
         return self.replay.slots_by_age(self._draw_ages(count))
 
     def draw_start_slots(self, count: int) -> torch.Tensor:
-        """As `draw_slots`, but online a row counts for less the later in its episode it came, as in ν.
-
-        Otherwise a state that cannot be left, such as lying on one's back, fills the data. The policy then
-        becomes best at that, and heads for it.
-        """
-        if not self.online:
-            return self.draw_slots(count)
-        ages, replay = self._draw_ages(CANDIDATES_PER_START * count), self.replay
-        weights = self.visits.weights(ages.cpu().numpy(), len(replay) - replay.n_offline, self.gamma)
-        marks = (np.arange(count) + 0.5) / count * weights.sum()  # the candidates come in random order
-        return replay.slots_by_age(ages[weights.cumsum().searchsorted(marks).clip(max=len(ages) - 1)])
+        """Slots to start rollouts from. Online, an agent's context favours early rows of an episode."""
+        return self.draw_slots(count)
 
     def _draw_ages(self, count: int) -> torch.Tensor:
         import torch

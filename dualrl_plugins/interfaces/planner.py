@@ -21,6 +21,8 @@ class Planner(Part, ABC):
     """How many transitions to have before the first, unless the user says. Until then actions are random."""
     acts_with_model = False
     """True if `act` searches the dynamics. After loading, the updates are repeated with a period of 0."""
+    n_phases = 1
+    """How many updates this replanning asks for, which share its period: CDPO sets 2 for its pair."""
     takes_masks = False
     """True if it plans within the action masks of the replay's rows. The agent refuses masks otherwise."""
 

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +12,13 @@ from stable_baselines3.common.preprocessing import is_image_space
 from torch import Tensor
 from torch.nn import functional
 
-from dualrl_plugins.core.checks import DivergenceError, check_count, check_number
+from dualrl_plugins.core.checks import DivergenceError
+from dualrl_plugins.core.schedules import data_decay
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.interfaces.model import Model
 from dualrl_plugins.models.columns import Columns
+from dualrl_plugins.models.ensemble_settings import EnsembleSettings
 from dualrl_plugins.models.members import (
-    Known,
     Members,
     Reference,
     disagreement,
@@ -32,22 +33,12 @@ from dualrl_plugins.models.units import Units
 from dualrl_plugins.nn.adam import Adam, flatten
 from dualrl_plugins.nn.guard import LastGood
 
-LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.05
-AVERAGED_UPDATES = 50  # or a fifth of a long fit
-BATCH_SIZE = 128  # for each member
 BATCHES_AT_ONCE = 8
 FOLDS_PER_MEMBER = 4
 MAX_HELD_OUT = 256  # rows that a member is checked on
-MAX_UPDATES, MIN_FIRST_UPDATES = 10_000, 300
-CHECK_EVERY, PATIENCE = 500, 5
-WEIGHT_FLOOR = 0.05  # errors below this, in spreads, earn a row no more weight
-TERMINATION_WEIGHT = 4.0
 ONE_SIGMA = math.erf(2**-0.5)
 BLOWN_UP = 1e3  # a hold-out error, in spreads
 CHUNK = 100_000
-# While the state explains less than this share of the reward's variance, there is nothing to exploit.
-MIN_SIGNAL = 0.01
-BLIND_OPTIMISM, BLIND_CURIOSITY = 40, 10  # then the bonus is this much larger, and starts this much sooner
 
 
 class Check(NamedTuple):
@@ -59,32 +50,12 @@ class Check(NamedTuple):
     """The variance of the predicted reward that is due to the state."""
 
 
-class Ensemble(Model):
+class Ensemble(EnsembleSettings, Model):
     """`n_members` networks, each predicting the change of state, the reward, their noise, and termination.
 
     Each member holds out its own fold of the data, which measures its error and calibrates its noise.
-    `hidden` gives the layer widths, and None picks them by the size of the spaces. `optimism` scales the
-    bonus of the optimistic reference. `reward` and `termination`, if known, map tensors of observations,
-    actions and next observations, in the env's units, to one value for each row.
+    The arguments are the fields of `EnsembleSettings`.
     """
-
-    def __init__(
-        self,
-        n_members: int = 5,
-        hidden: Sequence[int] | None = None,
-        updates_per_step: float = 2.0,
-        optimism: float = 0.25,
-        reward: Known | None = None,
-        termination: Known | None = None,
-    ) -> None:
-        self.n_members = check_count("n_members", n_members, least=2)
-        self.hidden = None if hidden is None else [check_count("Each width in hidden", n) for n in hidden]
-        self.updates_per_step = check_number("updates_per_step", updates_per_step, open_low=True)
-        self.optimism = check_number("optimism", optimism)
-        for name, function in (("reward", reward), ("termination", termination)):
-            if not (function is None or callable(function)):
-                raise ValueError(f"{name} must be a function of (observations, actions, next_observations).")
-        self.reward, self.termination = reward, termination
 
     def setup(self) -> None:
         policy = self.context.policy
@@ -100,7 +71,7 @@ class Ensemble(Model):
         self.network = make_members(self.n_members, [n_inputs, *hidden, 2 * (size + 1) + 1]).to(policy.device)
         self._learner = copy.deepcopy(self.network)
         self._weights = flatten(self.network.layers)
-        self._adam = Adam(self._learner.parameters(), betas=(0.9, 0.99), weight_decay=WEIGHT_DECAY)
+        self._adam = Adam(self._learner.parameters(), betas=(0.9, 0.99), weight_decay=self.weight_decay)
         self._states, self._targets = Columns(size), Columns(size + 2)
         self._fitted = copy.deepcopy([self._states, self._targets])  # as they were at the last fit
         self._pending: list[tuple[np.ndarray, ...]] = []
@@ -128,16 +99,19 @@ class Ensemble(Model):
         n_fitted = self._fitted[1].count
         n_new = self._targets.count - n_fitted
         if n_new and self.context.period:
-            count = math.ceil(self.updates_per_step * self.context.pace * n_new)
-            count = count if n_fitted else max(count, MIN_FIRST_UPDATES)
+            count = math.ceil(self.updates_per_step * self._decay() * n_new)
+            count = count if n_fitted else max(count, self.min_first_updates)
             self.units = Units(self._states, self._targets, self.context.policy)
-            self._train(min(count, MAX_UPDATES))
+            self._train(min(count, self.max_updates))
             self._fitted = copy.deepcopy([self._states, self._targets])
 
+    def _decay(self) -> float:
+        return data_decay(self.context.n_observed, self.decay_rows, self.min_decay)
+
     def reference(self, optimistic: bool) -> Reference:
-        optimism, usual = self.optimism * self.context.pace * optimistic, self.check.disagreement
-        if self.check.signal < MIN_SIGNAL and not self.units.can_end:
-            return Reference(self, optimism * BLIND_OPTIMISM, usual / BLIND_CURIOSITY)
+        optimism, usual = self.optimism * self._decay() * optimistic, self.check.disagreement
+        if self.check.signal < self.min_signal and not self.units.can_end:
+            return Reference(self, optimism * self.sparse_reward_bonus, usual / self.sparse_reward_lead)
         return Reference(self, optimism * self.context.unrest, usual)
 
     def sample(self, count: int | None, rng: np.random.Generator) -> Members:
@@ -148,13 +122,13 @@ class Ensemble(Model):
 
         A long fit keeps its best weights, and may stop early.
         """
-        rate, flat = self.context.rate(LEARNING_RATE), self._weights
+        rate, flat = self.context.rate(self.rate), self._weights
         last_good = LastGood(self._adam)
         best, least_error, waited = flat.clone(), math.inf, 0
         for done, batch in enumerate(self._batches(count)):
             self._adam.descend(self._loss(*batch), rate)
-            flat.lerp_(self._adam.flat, 1 / max(AVERAGED_UPDATES, done / 5))
-            if (count - done - 1) % CHECK_EVERY:
+            flat.lerp_(self._adam.flat, 1 / max(self.averaged_updates, done / 5))
+            if (count - done - 1) % self.check_every:
                 continue
             check, calibration = self._check()
             error = check.error
@@ -169,7 +143,7 @@ class Ensemble(Model):
             if error < least_error:
                 best, least_error, waited = flat.clone(), error, 0
                 self.check, self.calibration = check, calibration
-            elif waited == PATIENCE:
+            elif waited == self.patience:
                 break
         flat.copy_(best)
 
@@ -177,7 +151,7 @@ class Ensemble(Model):
         """Each member's rows, with weights that are 0 on its own fold. Gathering many at once is faster."""
         members = torch.arange(self.n_members, device=self.context.policy.device)[:, None]
         for start in range(0, count, BATCHES_AT_ONCE):
-            shape = min(count - start, BATCHES_AT_ONCE), self.n_members, BATCH_SIZE
+            shape = min(count - start, BATCHES_AT_ONCE), self.n_members, self.member_batch_size
             slots = self.context.draw_slots(math.prod(shape)).view(shape)
             weights = (slots % (FOLDS_PER_MEMBER * self.n_members) != members) / slots[0].numel()
             yield from zip(*self._rows(slots), weights, strict=True)
@@ -187,14 +161,14 @@ class Ensemble(Model):
         means, raw_noise, logits = split(run_members(layers_of(self._learner), inputs))
         errors, noise = means - targets, noise_scale(raw_noise)
         losses = (
-            errors.square() / (2 * (noise.detach() + WEIGHT_FLOOR))
+            errors.square() / (2 * (noise.detach() + self.noise_floor))
             + noise
             - errors.detach().abs() * noise.log()
         ).sum(2)
         if self.units.can_end:
             logits = ending_logits(logits[..., 0])
             surprise = functional.binary_cross_entropy_with_logits(logits, ended, reduction="none")
-            losses = losses + TERMINATION_WEIGHT * surprise
+            losses = losses + self.termination_weight * surprise
         return losses.view(-1) @ weights.view(-1)
 
     def held_out(self) -> Tensor:

@@ -10,26 +10,23 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from dualrl_plugins.core.checks import DivergenceError, check_count, check_number
+from dualrl_plugins.core.checks import DivergenceError, check_number
+from dualrl_plugins.core.schedules import data_decay
 from dualrl_plugins.interfaces.planner import Planner
 from dualrl_plugins.interfaces.simulator import Simulator
-from dualrl_plugins.nn.actors import LOG_STD_RANGE, DiscreteActor
+from dualrl_plugins.nn.actors import DiscreteActor
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.nn.guard import LastGood
 from dualrl_plugins.nn.multiplier import Multiplier
+from dualrl_plugins.solvers.actor_critic_settings import ActorCriticSettings
 from dualrl_plugins.solvers.planning_critic import PlanningCritic, lambda_returns
 from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
-CRITIC_RATE, ACTOR_RATE = 1e-3, 1e-3
-TRACE_DECAY = 0.6  # over a whole rollout: λ = 1 - this / horizon
-WARMUP_PER_DIMENSION = 50
-HORIZON_RANGE, HORIZON_SPREADS = (3, 10), 3.0
+ACTOR_RATE = ActorCriticSettings.actor_rate
 MEASURED_ROWS = 1000
 RESCALE_GROWTH = 1.05  # the policy's input scaling is refitted when the data has grown by this factor
-SATURATION_WEIGHT = 0.01
-MULTIPLIER_RANGE, MULTIPLIER_RATE = (1e-4, 1e4), 0.05
-KL_AIM = 0.5  # KL climbs from 0 in each update, so its mean over the steps should be this share of the bound
+MULTIPLIER_RANGE = (1e-4, 1e4)
 
 
 class Rollout(NamedTuple):
@@ -50,25 +47,16 @@ class Rollout(NamedTuple):
         return reached / reached.mean()
 
 
-class ActorCritic(Planner):
-    """Trains the policy and a critic on rollouts of `horizon` steps that branch off the data.
-
-    A `horizon` of None suits it to the env: see `_suited_horizon`. `n_steps` is the one in use.
-    An env step pays for `updates_per_step` updates, which CDPO's two phases share. `noise` is the standard
-    deviation of continuous actions, as a share of their half range. Both fall as data grows. With discrete
-    actions, `noise` is the share of a rollout's that are uniform.
+class ActorCritic(ActorCriticSettings, Planner):
+    """Trains the policy and a critic on rollouts that branch off the data. `n_steps` is their length now.
 
     A subclass writes `_improve`. After a conservative update, `q` is the actor that it started from, and
     `visited` is the rollout of q under the reference on which the bound holds.
     """
 
-    def __init__(self, horizon: int | None, updates_per_step: float, noise: float) -> None:
-        self.horizon = None if horizon is None else check_count("horizon", horizon)
-        self.n_steps = self.horizon or HORIZON_RANGE[0]
-        self.updates_per_step = check_number(
-            "updates_per_step", updates_per_step, open_low=not self.acts_with_model
-        )
-        self.noise = check_number("noise", noise, *map(math.exp, LOG_STD_RANGE))
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("updates_per_step", self.updates_per_step, open_low=not self.acts_with_model)
 
     @abstractmethod
     def _improve(self, dynamics: Simulator, count: int) -> None:
@@ -90,7 +78,8 @@ class ActorCritic(Planner):
             Adam(self.critic.parameters()),
         )
         self.multiplier = Multiplier(0.1, MULTIPLIER_RANGE, ()).to(policy.device)
-        self.warmup = WARMUP_PER_DIMENSION * (spaces.flatdim(policy.observation_space) + self.actor.size)
+        self.warmup = self.warmup_per_dimension * (spaces.flatdim(policy.observation_space) + self.actor.size)
+        self.n_steps = self.horizon or self.min_horizon
         self._bound: float | None = None
         self._n_scaled, self._kl = 0, 0.0
 
@@ -120,12 +109,15 @@ class ActorCritic(Planner):
             return False
         replay = self.context.replay
         if not self.discrete:
-            self.actor.log_std.fill_(math.log(self.noise * self.context.pace**0.5))
+            self.actor.log_std.fill_(math.log(self.noise * self._decay() ** 0.5))
         if len(replay) >= RESCALE_GROWTH * self._n_scaled:
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
         self.n_steps = self.horizon or self._suited_horizon()
         return True
+
+    def _decay(self) -> float:
+        return data_decay(self.context.n_observed, self.decay_rows, self.min_decay)
 
     def _suited_horizon(self) -> int:
         """The steps that the state takes to move by a few standard deviations.
@@ -136,14 +128,17 @@ class ActorCritic(Planner):
         replay, scaler = self.context.replay, self.policy.scaler
         rows = replay.take(slice(0, len(replay), math.ceil(len(replay) / MEASURED_ROWS)))
         change = float((scaler(rows.next_observations) - scaler(rows.observations)).square().mean().sqrt())
-        return max(round(HORIZON_SPREADS / max(change, HORIZON_SPREADS / HORIZON_RANGE[1])), HORIZON_RANGE[0])
+        return max(
+            round(self.horizon_spreads / max(change, self.horizon_spreads / self.max_horizon)),
+            self.min_horizon,
+        )
 
     def _run(self, dynamics: Simulator, bound: float | None) -> None:
         context, self._bound = self.context, bound
-        per_timestep = self.updates_per_step * context.pace if context.online else 1
+        per_timestep = self.updates_per_step * self._decay() if context.online else 1
         last_good = LastGood(self._actor_adam, self._critic_adam, tensors=self.multiplier.buffers())
         units = self.critic.get_extra_state()
-        self._improve(dynamics, math.ceil(per_timestep * context.period / context.n_phases))
+        self._improve(dynamics, math.ceil(per_timestep * context.period / self.n_phases))
         if not last_good.is_finite():
             last_good.restore()
             self.critic.set_extra_state(units)
@@ -207,7 +202,7 @@ class ActorCritic(Planner):
 
     def _returns(self, rollout: Rollout) -> Tensor:
         values = self.state_values(rollout.features[1:].flatten(0, 1)).view_as(rollout.rewards)
-        return lambda_returns(rollout.rewards, rollout.discounts, values, 1 - TRACE_DECAY / self.n_steps)
+        return lambda_returns(rollout.rewards, rollout.discounts, values, 1 - self.trace_decay / self.n_steps)
 
     @torch.no_grad()
     def _examples(self, rollout: Rollout, returns: Tensor) -> list[Tensor]:
@@ -217,17 +212,17 @@ class ActorCritic(Planner):
 
     def _critic_step(self, features: Tensor, actions: Tensor, targets: Tensor, weights: Tensor) -> None:
         loss = (self.critic.forward(features, actions) - targets).square() @ weights / len(weights)
-        self._critic_adam.descend(loss, self.context.rate(CRITIC_RATE))
+        self._critic_adam.descend(loss, self.context.rate(self.critic_rate))
 
     def _actor_step(self, loss: Tensor, features: Tensor, distribution: Distribution) -> None:
         """Descend `loss`, within the bound if there is one. `distribution` is the actor's at `features`."""
         if isinstance(distribution, Gaussian):
-            loss = loss + SATURATION_WEIGHT * distribution.saturation().mean()
+            loss = loss + self.saturation_weight * distribution.saturation().mean()
         if self._bound is not None:
             divergence = distribution.kl(self.q.forward(features, allow_bfloat16=True)).mean()
             loss = loss + self.multiplier.value * divergence
-            self.multiplier.ascend(divergence / (KL_AIM * self._bound) - 1, MULTIPLIER_RATE)
-        self._actor_adam.descend(loss, self.context.rate(ACTOR_RATE * self.context.unrest))
+            self.multiplier.ascend(divergence / (self.kl_aim * self._bound) - 1, self.multiplier_rate)
+        self._actor_adam.descend(loss, self.context.rate(self.actor_rate * self.context.unrest))
 
     # Using and saving
 

@@ -1,16 +1,25 @@
 """Policy gradients by back-propagation through the model."""
 
 import math
+from dataclasses import KW_ONLY, dataclass
 
+from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.solvers.actor_critic import ActorCritic
 
 
+@dataclass(eq=False)
 class Backprop(ActorCritic):
     """Ascends the λ-return of a short rollout, differentiated through the model and the critic."""
 
-    def __init__(self, horizon: int | None = None, updates_per_step: float = 1.5, noise: float = 0.3) -> None:
-        super().__init__(horizon, updates_per_step, noise)
+    updates_per_step: float = 1.5
+    _: KW_ONLY
+    batches_per_update: float = 1.5
+    """The imagined steps in an update, in units of `batch_size`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("batches_per_update", self.batches_per_update, open_low=True)
 
     def setup(self) -> None:
         super().setup()
@@ -18,7 +27,7 @@ class Backprop(ActorCritic):
             raise ValueError("The backprop solver cannot differentiate Discrete actions. Use dyna or mpc.")
 
     def _improve(self, dynamics: Simulator, count: int) -> None:
-        size = math.ceil(1.5 * self.context.batch_size / self.n_steps)
+        size = math.ceil(self.batches_per_update * self.context.batch_size / self.n_steps)
         for _ in range(count):
             rollout = self.imagine(dynamics, size)
             if not (rollout.features.requires_grad or rollout.rewards.requires_grad):

@@ -1,33 +1,37 @@
 """Model-free updates on imagined data."""
 
+from dataclasses import KW_ONLY, dataclass
+
 import torch
 from torch import Tensor
 
-from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.solvers.actor_critic import ActorCritic
 
-PASSES = 2  # over each rollout
-TEMPERATURE = 0.1  # of a discrete policy, as a share of the usual gap between action values
 
-
+@dataclass(eq=False)
 class Dyna(ActorCritic):
     """Fits the critic to λ-returns of fresh rollouts, and moves the actor towards what the critic prefers."""
 
-    def __init__(
-        self,
-        horizon: int | None = None,
-        updates_per_step: float = 8.0,
-        noise: float = 0.3,
-        actor_every: int = 2,
-    ) -> None:
-        super().__init__(horizon, updates_per_step, noise)
-        self.actor_every = check_count("actor_every", actor_every)
+    updates_per_step: float = 8.0
+    actor_every: int = 2
+    _: KW_ONLY
+    passes: int = 2
+    """Over each rollout."""
+    temperature: float = 0.1
+    """Of a discrete policy, as a share of the usual gap between action values."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.actor_every = check_count("actor_every", self.actor_every)
+        self.passes = check_count("passes", self.passes)
+        check_number("temperature", self.temperature, open_low=True)
 
     def _improve(self, dynamics: Simulator, count: int) -> None:
         size, generator = self.context.batch_size, self.context.generator
         for done in range(count):
-            if done % (PASSES * self.n_steps) == 0:
+            if done % (self.passes * self.n_steps) == 0:
                 with torch.no_grad():
                     rollout = self.imagine(dynamics, size)
                     examples = self._examples(rollout, self._returns(rollout))
@@ -45,7 +49,7 @@ class Dyna(ActorCritic):
             # Cross-entropy to a softened greedy policy. A policy gradient would die as π becomes sure.
             values = self.critic.q.every(features.unsqueeze(0), frozen=True)[0, 0]
             gaps = values - values.amax(1, keepdim=True)
-            wanted = (gaps / (TEMPERATURE * -gaps.mean()).clamp(min=1e-12)).softmax(1)
+            wanted = (gaps / (self.temperature * -gaps.mean()).clamp(min=1e-12)).softmax(1)
             gains = (wanted * distribution.log_probabilities).sum(1)
         else:
             gains = self.critic.forward(features, distribution.sample(self.context.generator), frozen=True)

@@ -1,5 +1,6 @@
 """Model-predictive control: a search in the model before each action."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -7,18 +8,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.solvers.dyna import Dyna
 from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
-FIRST_SPREAD = 0.6
-ELITE_SHARE = 8  # one candidate in this many is kept
-UNIFORM_MIX = 0.02  # the probability that a discrete plan spreads over all actions, which keeps KL finite
+
+@dataclass(eq=False)
+class Search:
+    """A class of its own, so that these come first among `MPC`'s arguments."""
+
+    lookahead: int = 5
+    candidates: int = 64
+    iterations: int = 4
+    _: KW_ONLY
+    first_spread: float = 0.6
+    """Of the corrections that a search begins with."""
+    candidates_per_elite: int = 8
+    uniform_mix: float = 0.02
+    """The probability that a discrete plan spreads over all actions, which keeps KL finite."""
 
 
-class MPC(Dyna):
+@dataclass(eq=False)
+class MPC(Dyna, Search):
     """The cross-entropy method over corrections to the actor's next `lookahead` actions.
 
     The actor and the critic are trained as by `Dyna`, and the critic values the state where a plan ends.
@@ -28,20 +41,16 @@ class MPC(Dyna):
     """
 
     acts_with_model = True
+    updates_per_step: float = 4.0
 
-    def __init__(
-        self,
-        lookahead: int = 5,
-        candidates: int = 64,
-        iterations: int = 4,
-        horizon: int | None = None,
-        updates_per_step: float = 4.0,
-        noise: float = 0.3,
-    ) -> None:
-        super().__init__(horizon, updates_per_step, noise)
-        self.lookahead = check_count("lookahead", lookahead)
-        self.candidates = check_count("candidates", candidates, least=2 * ELITE_SHARE)
-        self.iterations = check_count("iterations", iterations, least=2)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.lookahead = check_count("lookahead", self.lookahead)
+        self.candidates_per_elite = check_count("candidates_per_elite", self.candidates_per_elite)
+        self.candidates = check_count("candidates", self.candidates, least=2 * self.candidates_per_elite)
+        self.iterations = check_count("iterations", self.iterations, least=2)
+        check_number("first_spread", self.first_spread, open_low=True)
+        check_number("uniform_mix", self.uniform_mix, 0, 1, open_low=True)
 
     def setup(self) -> None:
         super().setup()
@@ -70,7 +79,7 @@ class MPC(Dyna):
     def plans(self, observation: Tensor, generator: torch.Generator) -> tuple[Distribution, Distribution]:
         """q and π at one observation."""
         mean = torch.zeros(self.lookahead, self.actor.size, device=observation.device)
-        search = mean, torch.full_like(mean, FIRST_SPREAD)
+        search = mean, torch.full_like(mean, self.first_spread)
         left = self.iterations
         if self._reference is None:
             anchor = self._expected(observation[None])
@@ -106,7 +115,12 @@ class MPC(Dyna):
         draws[0] = 0
         corrections = torch.addcmul(mean, draws, spread)
         returns, firsts = self._score(dynamics, observation, corrections.repeat(dynamics.n_models, 1, 1))
-        elites = returns.view(-1, self.candidates).mean(0).topk(self.candidates // ELITE_SHARE).indices
+        elites = (
+            returns.view(-1, self.candidates)
+            .mean(0)
+            .topk(self.candidates // self.candidates_per_elite)
+            .indices
+        )
         firsts = functional.one_hot(firsts, self.actor.size).float() if self.discrete else firsts
         spread, mean = torch.std_mean(corrections[elites], dim=0)
         return (mean, spread), firsts[elites].mean(0, keepdim=True)
@@ -134,7 +148,7 @@ class MPC(Dyna):
 
     def _distribution(self, mean: Tensor) -> Distribution:
         if self.discrete:
-            return Categorical((mean * (1 - UNIFORM_MIX) + UNIFORM_MIX / self.actor.size).log())
+            return Categorical((mean * (1 - self.uniform_mix) + self.uniform_mix / self.actor.size).log())
         return Gaussian(mean.clamp(-1 + 1e-6, 1 - 1e-6).atanh(), self.actor.log_std)
 
     def state_dict(self) -> dict[str, Any]:

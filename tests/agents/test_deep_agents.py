@@ -3,23 +3,19 @@ import numpy as np
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import KVWriter, Logger
 
 from dualrl_agents import CDPO, HUCRL, PSRL
-from dualrl_plugins import MPC, Dataset, Ensemble
+from dualrl_plugins import MPC, Backprop, Dataset, Ensemble
 from dualrl_plugins.core.checks import DivergenceError
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (6, 3)).astype(np.float32)
 CASES = [(CDPO, "dyna"), (CDPO, "backprop"), (CDPO, "mpc"), (PSRL, "mpc"), (HUCRL, "dyna"), (HUCRL, "mpc")]
 
 
-@pytest.fixture(autouse=True)
-def short_first_fit(monkeypatch):
-    monkeypatch.setattr("dualrl_plugins.models.ensemble.MIN_FIRST_UPDATES", 5)
-
-
 def build(cls=CDPO, env="Pendulum-v1", solver="auto", **options):
     small = {
-        "model": Ensemble(n_members=3, hidden=[16], updates_per_step=0.2),
+        "model": Ensemble(n_members=3, hidden=[16], updates_per_step=0.2, min_first_updates=5),
         "solver": MPC(lookahead=2, candidates=16, iterations=2) if solver == "mpc" else solver,
         "policy_kwargs": {"net_arch": [16]},
         "batch_size": 16,
@@ -32,6 +28,19 @@ def build(cls=CDPO, env="Pendulum-v1", solver="auto", **options):
 
 def actions(agent):
     return agent.predict(STATES, deterministic=True)[0]
+
+
+def logged(agent):
+    """What the agent would write to its log now, but for the clock."""
+    rows = []
+
+    class Rows(KVWriter):
+        def write(self, values, *_):
+            rows.append({key: value for key, value in values.items() if not key.startswith("time/")})
+
+    agent.set_logger(Logger(None, [Rows()]))
+    agent.dump_logs()
+    return rows[0]
 
 
 def reloaded(agent, folder, include=None, **arguments):
@@ -47,7 +56,7 @@ def test_offline_runs_resume_bit_for_bit(cls, solver, tmp_path):
     resumed.learn(9, reset_num_timesteps=False)
     np.testing.assert_equal(actions(resumed), actions(whole))
     np.testing.assert_equal(resumed.values(STATES), whole.values(STATES))
-    assert resumed._metrics() == whole._metrics()
+    assert logged(resumed) == logged(whole)
 
 
 @pytest.mark.parametrize(("cls", "solver"), CASES)
@@ -56,7 +65,8 @@ def test_a_loaded_agent_acts_and_plans_as_the_saved_one(cls, solver, tmp_path):
     np.testing.assert_equal(actions(reloaded(agent, tmp_path)), actions(agent))
     loaded = reloaded(agent, tmp_path, ["replay_buffer"], env="Pendulum-v1")
     for each in (agent, loaded):
-        each._replan()
+        each.set_random_seed(1)
+        each.learn(9)
     np.testing.assert_equal(actions(loaded), actions(agent))
 
 
@@ -68,22 +78,29 @@ def test_an_agent_loaded_without_its_data_does_not_retrain_on_a_few_rows(tmp_pat
 
 def test_metrics_are_logged_and_the_bound_holds_at_each_replanning():
     agent, seen = build(eta=0.01, learning_rate=0.01), []
-    agent.learn(36, callback=lambda *_: seen.append(agent._metrics()) or True)
+    agent.learn(36, callback=lambda *_: seen.append(logged(agent)) or True)
     assert all(seen[-1][f"train/{key}"] > 0 for key in ("model_error", "disagreement", "kl", "kl_multiplier"))
     assert max(metrics.get("train/kl", 0) for metrics in seen) <= 2 * 0.01**2
 
 
 def test_baselines_make_as_many_updates_as_cdpo():
-    agents = [build(), build(PSRL), build(HUCRL), build(eta=0, reference="least_squares")]
-    counts = {float(agent.learn(24).planner.state_dict()["adams"][1]["steps"][0]) for agent in agents}
-    assert len(counts) == 1 and counts != {0}
+    class Counting(Backprop):
+        updates = 0
+
+        def _improve(self, dynamics, count):
+            self.updates += count
+            super()._improve(dynamics, count)
+
+    cases = [(CDPO, {}), (PSRL, {}), (HUCRL, {}), (CDPO, {"eta": 0, "reference": "least_squares"})]
+    counts = [build(cls, solver=Counting(), **options).learn(24).planner.updates for cls, options in cases]
+    assert counts == [2 * 4 * 1.5] * 4  # replannings, timesteps in each, and updates for a timestep
 
 
 @pytest.mark.parametrize("solver", ["dyna", "mpc"])
 def test_discrete_actions_and_several_envs(solver):
     env = make_vec_env("CartPole-v1", 3)
     agent = build(env=env, solver=solver, learning_starts=0).learn(30)
-    assert agent._n_updates > 1 and set(agent.predict(env.reset())[0]) <= {0, 1}
+    assert logged(agent)["train/n_updates"] > 1 and set(agent.predict(env.reset())[0]) <= {0, 1}
 
 
 def test_export_gives_what_predict_gives_or_refuses(tmp_path):
@@ -125,10 +142,11 @@ def test_a_broken_env_loses_nothing(fault, message, tmp_path):
 @pytest.mark.parametrize("solver", ["dyna", "mpc"])
 def test_a_model_that_blows_up_loses_nothing(solver, tmp_path):
     agent = build(solver=solver).learn(24)
-    before, agent._rate = actions(agent), lambda _: 1e6
+    before = actions(agent)
+    agent = reloaded(agent, tmp_path, ["replay_buffer"], env="Pendulum-v1", learning_rate=1e6)
     with pytest.raises(DivergenceError, match="ensemble blew up"):
         agent.learn(20)
-    loaded = reloaded(agent, tmp_path, ["replay_buffer"], env="Pendulum-v1")
+    loaded = reloaded(agent, tmp_path, ["replay_buffer"], env="Pendulum-v1", learning_rate=None)
     assert len(loaded.replay) == 28
     np.testing.assert_equal(actions(loaded), before)
     assert np.isfinite(actions(loaded.learn(8))).all()
@@ -136,11 +154,25 @@ def test_a_model_that_blows_up_loses_nothing(solver, tmp_path):
 
 @pytest.mark.parametrize(("env", "solver"), [("Pendulum-v1", "backprop"), ("CartPole-v1", "dyna")])
 def test_rollouts_that_blow_up_leave_the_policy_as_it_was(env, solver):
-    agent = build(env=env, solver=solver, model=Ensemble(hidden=[4], reward=lambda s, a, t: t[:, 0] * np.nan))
+    agent = build(
+        env=env,
+        solver=solver,
+        model=Ensemble(hidden=[4], min_first_updates=5, reward=lambda s, a, t: t[:, 0] * np.nan),
+    )
     before = agent.policy.actor.net.layers[0].clone()
     with pytest.raises(DivergenceError, match="Planning blew up"):
         agent.learn(30)
     assert torch.equal(agent.policy.actor.net.layers[0], before)
+
+
+def test_what_shapes_learning_is_saved_even_by_default(tmp_path):
+    agent = CDPO("MlpPolicy", "Pendulum-v1", solver=MPC(3, 32, passes=3), anneal_share=0.5)
+    config = reloaded(agent, tmp_path).config
+    assert config == agent.config and config["anneal_share"] == 0.5
+    assert config["model"]["sparse_reward_bonus"] == 40
+    assert [config["solver"][name] for name in ("lookahead", "candidates", "passes")] == [3, 32, 3]
+    with pytest.raises(ValueError, match="anneal_share has no effect"):
+        CDPO("TabularPolicy", "FrozenLake-v1", anneal_share=0.5)
 
 
 def test_unsuitable_spaces_are_refused():
@@ -152,7 +184,7 @@ def test_unsuitable_spaces_are_refused():
 
 def test_an_agent_saved_while_warming_up_goes_on(tmp_path):
     loaded = reloaded(build().learn(15), tmp_path, env="Pendulum-v1").learn(10)
-    assert loaded._n_updates and loaded._metrics()["train/model_error"] < np.inf
+    assert logged(loaded)["train/model_error"] < np.inf
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
@@ -178,10 +210,11 @@ def test_unrest_falls_only_near_the_end_of_each_long_online_run():
 
 
 def test_a_resumed_run_settles_as_planned_and_searches_as_before(tmp_path):
-    agent = build(solver="mpc", replan_every=20, learning_starts=180)
+    model = Ensemble(3, [16], 0.2, optimism=100, min_first_updates=5, min_signal=0)  # so that its share shows
+    agent = build(solver="mpc", model=model, replan_every=20, learning_starts=180)
     agent.learn(240, callback=lambda *_: agent.num_timesteps < 205)
     loaded = reloaded(agent, tmp_path, env="Pendulum-v1")
-    assert loaded.planner._reference._bonus == agent.planner._reference._bonus
+    np.testing.assert_equal(actions(loaded), actions(agent))
     assert loaded.learn(35, reset_num_timesteps=False).context.unrest == 0.05
 
 

@@ -144,11 +144,15 @@ def test_values_and_probabilities_take_the_state():
 
 
 @pytest.mark.parametrize("cls", [CDPO, HUCRL])
-def test_a_model_based_agent_takes_a_history(cls, monkeypatch):
-    monkeypatch.setattr("dualrl_plugins.models.ensemble.MIN_FIRST_UPDATES", 5)
-    agent = cls("MlpPolicy", Recall(), history=2, model=Ensemble(2, [4]), learning_starts=9, **SMALL).learn(
-        10
-    )
+def test_a_model_based_agent_takes_a_history(cls):
+    agent = cls(
+        "MlpPolicy",
+        Recall(),
+        history=2,
+        model=Ensemble(2, [4], min_first_updates=5),
+        learning_starts=9,
+        **SMALL,
+    ).learn(10)
     assert agent.replay.data.observations.shape == (10, 7) and np.isfinite(agent.values([1.0]))
 
 

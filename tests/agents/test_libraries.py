@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import (
 )
 
 from dualrl_agents import CDPO, DualQ, DualV
-from dualrl_plugins import Dataset, evaluate
+from dualrl_plugins import Dataset, Ensemble, evaluate
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "batch_size": 16}
 
@@ -80,10 +80,11 @@ def test_images_come_in_either_layout(tmp_path):
 @pytest.mark.parametrize("cls", [DualV, DualQ, CDPO])
 @pytest.mark.parametrize("env", ["FrozenLake-v1", "CartPole-v1"])
 @pytest.mark.filterwarnings("ignore:The data has steps")
-def test_parameters_carry_the_values_too(cls, env, tmp_path, monkeypatch):
-    monkeypatch.setattr("dualrl_plugins.models.ensemble.MIN_FIRST_UPDATES", 5)
+def test_parameters_carry_the_values_too(cls, env, tmp_path):
     data = Dataset.collect(env, n_steps=100) if env == "CartPole-v1" else Dataset.uniform(env, 2000)
     policy, settings = ("MlpPolicy", SMALL) if env == "CartPole-v1" else ("TabularPolicy", {})
+    if cls is CDPO and settings:
+        settings = settings | {"model": Ensemble(2, [4], min_first_updates=5)}
     source = cls(policy, env, dataset=data, seed=0, **settings).learn(3)
     source.save(tmp_path / "source")
     parameters, states = source.get_parameters(), data.observations[:20]

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from dualrl_agents.model_based.agent import ModelBasedAgent, ModelBasedOptions
+from dualrl_agents.model_based.agent import ModelBasedAgent
+from dualrl_agents.model_based.options import ModelBasedOptions
 from dualrl_plugins.core.schedules import Schedule
 
 
@@ -51,7 +52,7 @@ class CDPO(ModelBasedAgent):
     def _plan(self) -> None:
         options, eta = self.options, self._eta(self._current_progress_remaining)
         reference = self.model.reference(optimistic=options.reference == "optimistic" and self.context.online)
-        self.context.n_phases = options.referential + (options.conservative and eta > 0)
+        self.planner.n_phases = options.referential + (options.conservative and eta > 0)
         if options.referential:
             self.planner.referential_update(reference)
         if options.conservative and eta > 0:

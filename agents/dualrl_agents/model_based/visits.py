@@ -1,17 +1,22 @@
 """How much each collected row counts in the discounted occupancy."""
 
 from array import array
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-MIN_WEIGHT = 0.02  # the policy must still act well late in a long episode
+from dualrl_plugins.interfaces.model import Context
+
+CANDIDATES_PER_START = 10
 
 
 class Visits:
     """Keeps, for each collected row, the number of steps since its episode began."""
 
-    def __init__(self) -> None:
+    def __init__(self, min_weight: float) -> None:
+        self._min_weight = min_weight
         self._elapsed, self._clocks = array("i"), np.zeros(0, int)
         self._truncates = self._terminates = False
 
@@ -33,7 +38,7 @@ class Visits:
         """
         known, weights = ages < min(n_collected, len(self._elapsed)), np.ones(len(ages))
         if self._truncates and not self._terminates and known.any():
-            weights[known] = np.maximum(gamma ** np.take(self._elapsed, -1 - ages[known]), MIN_WEIGHT)
+            weights[known] = np.maximum(gamma ** np.take(self._elapsed, -1 - ages[known]), self._min_weight)
             weights[~known] = weights[known].mean()
         return weights
 
@@ -44,3 +49,22 @@ class Visits:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._elapsed, self._clocks = array("i", state["elapsed"].tolist()), state["clocks"]
         self._truncates, self._terminates = state["endings"]
+
+
+@dataclass(kw_only=True)
+class WeightedContext(Context):
+    """Starts rollouts from the discounted occupancy.
+
+    Otherwise a state that cannot be left, such as lying on one's back, fills the data. The policy then
+    becomes best at that, and heads for it.
+    """
+
+    _visits: Visits
+
+    def draw_start_slots(self, count: int) -> Tensor:
+        if not self.online:
+            return self.draw_slots(count)
+        ages, replay = self._draw_ages(CANDIDATES_PER_START * count), self.replay
+        weights = self._visits.weights(ages.cpu().numpy(), len(replay) - replay.n_offline, self.gamma)
+        marks = (np.arange(count) + 0.5) / count * weights.sum()  # the candidates come in random order
+        return replay.slots_by_age(ages[weights.cumsum().searchsorted(marks).clip(max=len(ages) - 1)])

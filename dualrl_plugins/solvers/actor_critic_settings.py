@@ -1,0 +1,54 @@
+"""The settings that the neural planners share."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+from dualrl_plugins.core.checks import check_count, check_number
+from dualrl_plugins.nn.actors import LOG_STD_RANGE
+
+
+@dataclass(eq=False)
+class ActorCriticSettings:
+    horizon: int | None = None
+    """The steps in a rollout. None takes those in which the state moves by `horizon_spreads`."""
+    updates_per_step: float = 1.0
+    """The updates that an env step pays for, which CDPO's two phases share."""
+    noise: float = 0.3
+    """Continuous actions' spread, as a share of their half range, or the share of uniform discrete ones."""
+    _: KW_ONLY
+    actor_rate: float = 1e-3
+    critic_rate: float = 1e-3
+    """The learning rates, unless the agent is given one."""
+    trace_decay: float = 0.6
+    """Over a whole rollout: λ = 1 - this / horizon."""
+    warmup_per_dimension: int = 50
+    """The random steps at the start, for each dimension of the observation and the action."""
+    horizon_spreads: float = 3.0
+    min_horizon: int = 3
+    max_horizon: int = 10
+    saturation_weight: float = 0.01
+    """The penalty on mean actions far into tanh's flat ends."""
+    kl_aim: float = 0.5
+    """KL climbs from 0 in each update, so its mean over the steps should be this share of the bound."""
+    multiplier_rate: float = 0.05
+    decay_rows: int = 1000
+    min_decay: float = 0.25
+    """Updates and the noise's variance are scaled by √(`decay_rows` / rows), between `min_decay` and 1."""
+
+    def __post_init__(self) -> None:
+        self.horizon = None if self.horizon is None else check_count("horizon", self.horizon)
+        check_number("noise", self.noise, *map(math.exp, LOG_STD_RANGE))
+        check_number("trace_decay", self.trace_decay, 0, 1)
+        check_number("saturation_weight", self.saturation_weight)
+        for name in ("warmup_per_dimension", "min_horizon", "decay_rows"):
+            setattr(self, name, check_count(name, getattr(self, name)))
+        self.max_horizon = check_count("max_horizon", self.max_horizon, least=self.min_horizon)
+        for name in (
+            "actor_rate",
+            "critic_rate",
+            "horizon_spreads",
+            "kl_aim",
+            "multiplier_rate",
+            "min_decay",
+        ):
+            check_number(name, getattr(self, name), open_low=True)
