@@ -12,13 +12,16 @@ from dualrl_agents import masks
 from dualrl_agents.history import Recurrent
 from dualrl_agents.loop import LearningLoop
 from dualrl_plugins.core.spaces import channel_axis
+from dualrl_plugins.data import formats
 from dualrl_plugins.data.conform import conform
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.data.fields import as_field, count_rows, in_chunks, map_field
+from dualrl_plugins.data.fields import as_field, count_rows, in_chunks, map_leaves
 from dualrl_plugins.data.inference import nearest_known
 from dualrl_plugins.nn.export import export_policy
 from dualrl_plugins.nn.policy import as_batch
 from dualrl_plugins.nn.tabular_policy import TabularPolicy
+
+TABLE_ROWS = 1 << 15
 
 
 class Acting(LearningLoop):
@@ -56,7 +59,20 @@ class Acting(LearningLoop):
         deterministic: bool = False,
         action_masks: Any = None,
     ) -> tuple[Any, Any]:
-        """The actions, among those that `action_masks` allows, and the state for the next call."""
+        """The actions, among those that `action_masks` allows, and the state for the next call.
+
+        A data frame is read by its columns' names, mask columns included, and answered in the log's labels.
+        """
+        if formats.is_table(observation, self.observation_space):
+            answers = []
+            for part, read in formats.decisions().read_frame(
+                self, observation, None if self.history else TABLE_ROWS
+            ):
+                given = np.asarray(action_masks)[part] if np.ndim(action_masks) == 2 else action_masks
+                allowed = read.masks if given is None else given
+                actions, state = self.predict(read.observations, state, episode_start, deterministic, allowed)
+                answers.append(actions)
+            return formats.decisions().in_labels(self.schema, np.concatenate(answers)), state
         rows, single = self._rows(observation, state, episode_start, action_masks)
         rng = None if deterministic else self.policy.rng
         actions = self._in_chunks(lambda seen, part: self._act(seen, rng, part.get("masks")), rows)
@@ -81,6 +97,8 @@ class Acting(LearningLoop):
         One observation may go with many actions, or one action with many observations.
         """
         rows, single = self._rows(observation, state, episode_start)
+        if actions is not None and formats.is_table(observation, self.observation_space):
+            actions = formats.decisions().from_labels(self.schema, actions)
         if actions is None:
             values = self._in_chunks(lambda seen, _: self._values(seen), rows)
         else:
@@ -88,18 +106,22 @@ class Acting(LearningLoop):
             counts = count_rows(rows["observations"]), len(rows["actions"])
             if counts[0] != counts[1] and 1 not in counts:
                 raise ValueError(f"There are {counts[1]} actions for {counts[0]} observations.")
-            rows = map_field(lambda leaf: np.broadcast_to(leaf, (max(counts), *leaf.shape[1:])), rows)
+            rows = map_leaves(lambda leaf: np.broadcast_to(leaf, (max(counts), *leaf.shape[1:])), rows)
             values = self._in_chunks(
                 lambda seen, part: self._action_values(seen, part["actions"].copy()), rows
             )
             single = single and one_action
         return values[0] if single else values
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Write the deterministic policy, scaling included, as `.onnx` or as `torch.export`'s `.pt2`."""
+    def export(self, path: str | os.PathLike[str], action_masks: bool | None = None) -> None:
+        """Write the deterministic policy, scaling included, as `.onnx` or as `torch.export`'s `.pt2`.
+
+        It takes an input `action_masks` if asked to, or by default if the agent learned with masks.
+        """
         self._publish()
         graph: Any = Recurrent(self.policy, self.history) if self.history else self.policy
-        export_policy(graph, path)
+        learned = self.masked or self._last_masks is not None
+        export_policy(graph, path, self.schema, learned if action_masks is None else action_masks)
 
     def stateless(self, dataset: Dataset) -> tuple[Self, Dataset]:
         """This agent as one with no `history`, and `dataset` with each row's history in its observation.
@@ -117,6 +139,9 @@ class Acting(LearningLoop):
 
     def _rows(self, observation: Any, state: Any, starts: Any, allowed: Any = None) -> tuple[Any, bool]:
         """A query's arrays by name, and whether it was for one observation."""
+        if formats.is_table(observation, self.observation_space):
+            ((_, read),) = formats.decisions().read_frame(self, observation)
+            observation, allowed = read.observations, read.masks if allowed is None else allowed
         batch, single = as_batch(_arranged(observation, self.observation_space), self.observation_space)
         if "observation_space" in self.inferred_spaces:
             batch = nearest_known("observations", batch, self.observation_space)

@@ -22,6 +22,7 @@ from dualrl_plugins.core.environments import ask
 from dualrl_plugins.core.spaces import SPACES, agree, check_spaces, space_to_json
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Replay
+from dualrl_plugins.data.schema import Schema
 from dualrl_plugins.evaluation.estimate import check_dataset, estimate_return
 from dualrl_plugins.evaluation.interval import ReturnEstimate
 from dualrl_plugins.nn.policies import POLICIES, NeuralPolicy
@@ -29,13 +30,13 @@ from dualrl_plugins.nn.policies import POLICIES, NeuralPolicy
 DatasetSource = Dataset | str | os.PathLike[str]
 
 
-def as_dataset(name: str, source: DatasetSource, env: GymEnv | None) -> Dataset:
+def as_dataset(name: str, source: DatasetSource, env: GymEnv | None, like: Schema | None = None) -> Dataset:
     """Paths are taken so that a settings file, as RL Zoo's, can name the data."""
     if isinstance(source, str | os.PathLike):
-        return Dataset.load(source, env)
+        return Dataset.load(source, env, like=like)
     if not isinstance(source, Dataset):
         raise ValueError(f"{name} must be a Dataset, a path or a Minari id, not {source!r}.")
-    return source
+    return getattr(source, "source", source).like(like)
 
 
 class Agent(Acting):
@@ -66,6 +67,7 @@ class Agent(Acting):
         verbose: int = 0,
         tensorboard_log: str | None = None,
         _inferred_spaces: frozenset[str] = frozenset(),
+        _schema: Schema | None = None,
         **options: Any,
     ) -> None:
         if policy not in POLICIES:
@@ -92,10 +94,10 @@ class Agent(Acting):
         self._env_unchecked = False
         vec_env = None if env is None else environments.as_vec_env(env)
         if dataset is not None:
-            dataset = as_dataset("dataset", dataset, vec_env)
-            dataset = getattr(dataset, "source", dataset)
+            dataset = as_dataset("dataset", dataset, vec_env, _schema)
             dataset = dataset.for_env(vec_env, observation_space, action_space, inferred=_inferred_spaces)
-            _inferred_spaces = dataset.inferred_spaces
+            _inferred_spaces, _schema = dataset.inferred_spaces, _schema or dataset.schema
+        self.schema, self.masked = _schema, dataset is not None and dataset.action_masks is not None
         # A given space comes first: its keys may be in another order than the env's, which is equal to it.
         source = vec_env if dataset is None else dataset
         for name, space in zip(SPACES, (observation_space, action_space), strict=True):

@@ -12,6 +12,7 @@ from dualrl_plugins.core import archive, registry
 from dualrl_plugins.core.spaces import SPACES, space_from_json, space_to_json
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.data.schema import Schema
 
 if TYPE_CHECKING:
     from dualrl_agents.base import Agent
@@ -34,6 +35,8 @@ def save(agent: Agent, location: archive.Location, *, with_data: bool) -> None:
         "policy_class": type(agent.policy).__name__,
         **_shareable_env(agent),
         "inferred_spaces": sorted(agent.inferred_spaces),
+        "schema": agent.schema and agent.schema.to_json(),
+        "masked": agent.masked or agent._last_masks is not None,
         "spaces": {name: space_to_json(getattr(agent, name)) for name in SPACES},
         "settings": stored_settings(agent),
         "counters": {name: getattr(agent, name) for name in COUNTERS},
@@ -77,13 +80,16 @@ def load[A: "Agent"](
         spaces: dict[str, Any] = {name: space_from_json(saved["spaces"][name]) for name in SPACES}
         # A file from before this was recorded can have inferred its bounds only if it had no env.
         inferred = frozenset(saved.get("inferred_spaces", () if saved["env_id"] else SPACES))
+        schema = Schema.from_json(saved["schema"]) if saved.get("schema") else None
         if unknown := stored.keys() - known:
             raise ValueError(f"{location} has settings that {cls.__name__} lacks: {sorted(unknown)}.")
         kept = {name: settings.decode(name, value) for name, value in stored.items() if name not in overrides}
         for name, fields in saved["data"].get("datasets", {}).items():
             if name not in overrides:
                 kept[name] = Dataset(**fields, **{key: spaces[key] for key in spaces.keys() - inferred})
-    agent = _build(cls, policy, env, kept | spaces | {"_inferred_spaces": inferred}, overrides)
+    agent = _build(
+        cls, policy, env, kept | spaces | {"_inferred_spaces": inferred, "_schema": schema}, overrides
+    )
     with _blaming(location, (*MALFORMED, ValueError)):
         if saved["format_version"] == 1:
             migrations.upgrade_state(saved, agent)
@@ -156,6 +162,7 @@ def _restore(agent: Agent, saved: dict[str, Any]) -> None:
         for name in ENV:
             setattr(agent, name, saved[name])
         agent._env_unchecked = "inferred_spaces" not in saved
+    agent.masked |= saved.get("masked", False)
     for name in COUNTERS:
         setattr(agent, name, saved["counters"][name])
     agent.ep_info_buffer = deque(saved["episodes"], maxlen=agent._stats_window_size)

@@ -149,13 +149,13 @@ class Recurrent(nn.Module):
     def __init__(self, policy: nn.Module, history: History) -> None:
         super().__init__()
         self.policy, self.history, space = policy, history, history.observed.space
-        self._keyed = isinstance(space, spaces.Dict)
+        self._keyed, self.action_space = isinstance(space, spaces.Dict), history.acted.space
         inputs = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observations": space}
         if "state" in inputs:
             raise ValueError('The exported history is an input called "state", so rename that observation.')
         self.observation_space = spaces.Dict([*inputs.items(), ("state", history.state_space)])
 
-    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: dict[str, Tensor], masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         wide = self.history(inputs if self._keyed else inputs["observations"], inputs["state"])
-        actions = self.policy(wide)
+        actions = self.policy(wide, masks)
         return actions, self.history.advance(wide, actions)

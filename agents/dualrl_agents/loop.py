@@ -26,6 +26,7 @@ from dualrl_plugins.core.spaces import agree
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.masks import allow, draw
 from dualrl_plugins.data.replay import Replay, Transitions, map_leaves
+from dualrl_plugins.data.schema import Schema
 
 
 class LearningLoop(BaseAlgorithm):
@@ -39,6 +40,8 @@ class LearningLoop(BaseAlgorithm):
     rng: np.random.Generator
     history: History | None
     inferred_spaces: frozenset[str]
+    schema: Schema | None  # of the table that it learned from
+    masked: bool  # whether it has learned with action masks
     use_masking: bool
     _online: bool | None
     _last_masks: np.ndarray | None = None  # what each env allows now, if it says
@@ -89,7 +92,9 @@ class LearningLoop(BaseAlgorithm):
         shown, env = self.observation_space, self.env if self.has_env else None
         if self.history:
             shown, dataset = self.history.observed.space, getattr(dataset, "source", dataset)
-        dataset = dataset.for_env(env, shown, self.action_space, inferred=self.inferred_spaces)
+        dataset = dataset.like(self.schema).for_env(
+            env, shown, self.action_space, inferred=self.inferred_spaces
+        )
         if not self.use_masking:
             dataset = Dataset._of(dataset._fields | {"action_masks": None, "next_action_masks": None})
         return self.history.widen_dataset(dataset) if self.history else dataset

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dualrl_plugins.cli import data, experiments, models, plugins
+from dualrl_plugins.cli import data, experiments, models, plugins, predict
 from dualrl_plugins.cli.output import describe_error, show_warning
 from dualrl_plugins.runs.process import collect_garbage_seldom
 
@@ -24,6 +24,7 @@ app.command()(experiments.sweep)
 app.command()(models.evaluate)
 app.command()(experiments.plot)
 app.command()(models.export)
+app.command()(predict.predict)
 app.command()(data.collect)
 app.command()(data.inspect)
 app.add_typer(plugins.app, name="plugins")

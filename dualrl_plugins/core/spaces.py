@@ -64,6 +64,10 @@ def check_spaces(model: Any, env: Any) -> None:
         ours, theirs = getattr(model, name), getattr(env, name)
         if name not in getattr(model, "inferred_spaces", ()):
             fits = agree(ours, theirs)
+        elif (
+            name == "action_space" and (schema := getattr(model, "schema", None)) and not schema.actions.plain
+        ):
+            fits = agree(ours, theirs)  # the model's actions are only the places of the log's labels
         elif name == "action_space" or is_finite(ours):
             fits = _lies_within(ours, theirs)
         else:

@@ -25,6 +25,10 @@ UNFLAGGED = (
     "No column says how episodes end, so all count as cut short. If they ended for good, as when a customer "
     "leaves, name a column of terminations, or pass ends='terminated' (--ends terminated)."
 )
+ONE_STEP = (
+    "If each row is a whole episode, load the log with one_step=True (--one-step), or give Dataset "
+    "terminations=True."
+)
 MIN_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
 
 

@@ -27,9 +27,6 @@ def map_leaves(function: Callable[..., Any], *trees: Any) -> Any:
     return function(*trees)
 
 
-map_field = map_leaves
-
-
 def take(field: Field, rows: Any) -> Field:
     return map_leaves(lambda array: array[rows], field)
 

@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 from dualrl_plugins.core.spaces import SPACES, Indexer, is_finite
 from dualrl_plugins.data.dataset import AMBIGUOUS, Dataset
+from dualrl_plugins.data.episodes import ONE_STEP
 from dualrl_plugins.data.fields import leaves
 from dualrl_plugins.data.oddities import odd_values
 
-ONE_STEP = "If each row is a whole episode, pass one_step=True (--one-step)."
 LARGEST_TABLE = 2**62
 
 

@@ -68,11 +68,11 @@ class TabularPolicy(Policy):
         whole = actions.astype(np.int64, copy=False)
         return self._columns(whole.reshape(len(whole), -1) if whole.ndim > 2 else whole)
 
-    def allowed(self, masks: np.ndarray) -> np.ndarray:
+    def allowed(self, masks: Any) -> Any:
         """A batch of the env's masks as masks of columns."""
         first, *others = (masks[:, part] for part in parts(self.action_space))
         for part in others:
-            first = (first[:, :, None] & part[:, None, :]).reshape(len(masks), -1)
+            first = (first[:, :, None] & part[:, None, :]).reshape(masks.shape[0], -1)
         return first
 
     def probabilities(self, observations: Any, masks: np.ndarray | None = None) -> np.ndarray:
@@ -94,7 +94,14 @@ class TabularPolicy(Policy):
         rows = self.probabilities(observations, masks)
         return self.actions[rows.argmax(1) if rng is None else draw_rows(rows, rng)]
 
-    def forward(self, observations: Tensor) -> Tensor:
+    def forward(self, observations: Tensor, masks: Tensor | None = None) -> Tensor:
         offsets = observations.reshape(observations.shape[0], -1) - torch.tensor(self.index.starts)
         states = (offsets * torch.tensor(self.index.strides)).sum(1)
-        return torch.tensor(self.actions)[self._table[states].argmax(1)]
+        rows = self._table[states]
+        if masks is not None:
+            allowed = self.allowed(masks)
+            if self.ranks is not None:
+                barred = (rows * allowed).sum(1, keepdim=True) < MIN_ALLOWED
+                rows = torch.tensor(self.ranks, dtype=rows.dtype)[states].where(barred, rows)
+            rows = rows.where(allowed, -torch.inf)
+        return torch.tensor(self.actions)[rows.argmax(1)]

@@ -60,7 +60,7 @@ class ILQ(DualAgent):
             )
         if self._supplied is not None:
             env = self.env if self.has_env else None
-            self.supplementary = as_dataset("supplementary", self._supplied, env).for_env(
+            self.supplementary = as_dataset("supplementary", self._supplied, env, self.schema).for_env(
                 env, self.observation_space, self.action_space
             )
         others = [] if self.supplementary is None else [self.supplementary]

@@ -110,9 +110,9 @@ class ModelBasedAgent(WithModel):
         self._check_policy_acts("has no action probabilities to give")
         return super().action_probabilities(*arguments, **options)
 
-    def export(self, path: str | os.PathLike[str]) -> None:
+    def export(self, path: str | os.PathLike[str], action_masks: bool | None = None) -> None:
         self._check_policy_acts("has no policy to export")
-        super().export(path)
+        super().export(path, action_masks)
 
     def _check_policy_acts(self, refusal: str) -> None:
         if self.planner.acts_with_model:

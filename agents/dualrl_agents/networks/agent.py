@@ -16,6 +16,7 @@ from dualrl_agents.networks.learner import NetworkLearner
 from dualrl_agents.options import Options
 from dualrl_plugins.core import registry
 from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.data.episodes import ONE_STEP
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.interfaces.objective import Objective, Progress
 from dualrl_plugins.interfaces.solver import DualSolver
@@ -84,7 +85,8 @@ class LearnerAgent(Agent):
     def require_fields(self, fields: Sequence[str]) -> None:
         for field in fields if self.dataset is not None else ():
             if getattr(self.dataset, field) is None:
-                raise ValueError(f"{type(self).__name__} needs a dataset with {field} here.")
+                hint = f" {ONE_STEP}" * (field == "next_observations")
+                raise ValueError(f"{type(self).__name__} needs a dataset with {field} here.{hint}")
 
     @property
     def shadow_prices(self) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Finds the reader for a path. No built-in reader unpickles, imports or downloads anything."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,11 @@ from dualrl_plugins.data.fields import Fields
 from dualrl_plugins.data.formats import builtin, minari, npz
 from dualrl_plugins.data.formats.layout import Arrays
 from dualrl_plugins.data.formats.options import Options
+
+
+def is_table(rows: Any, space: Any = None) -> bool:
+    """Whether `rows` is a data frame, an Arrow table or, unless `space` has keys, a dict of columns."""
+    return hasattr(rows, "columns") or (isinstance(rows, dict) and not isinstance(space, Mapping))
 
 
 def open_log(source: str | os.PathLike[str]) -> Any:
@@ -44,6 +50,12 @@ def read_frame(frame: Any, options: Options) -> Fields:
     from dualrl_plugins.data.formats.tables import Table
 
     return read_table(frame if isinstance(frame, Table) else Table(frame), options)
+
+
+def decisions() -> Any:
+    """The module that reads rows for a model. It needs Arrow, which is optional and slow to import."""
+    import_extra("pyarrow", "data")
+    return import_extra("dualrl_plugins.data.decisions", "data")
 
 
 def write(path: str | os.PathLike[str], fields: Fields) -> None:

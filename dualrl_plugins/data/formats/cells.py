@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import pyarrow.compute as pc
 
 from dualrl_plugins.data.fields import Field, as_field, refuse_rows
 from dualrl_plugins.data.formats import dates
-from dualrl_plugins.data.schema.values import Categories, Days, Values, as_categories, ordered
+from dualrl_plugins.data.schema.values import Categories, Days, Values, as_categories, ordered, spelling
 
 TRUE, FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
 # Among numbers and dates these mean an empty cell. Among categories, "none" or "NA" is a label like any.
@@ -20,6 +22,16 @@ GROUPING_SPACE = "(\\d)[ \u00a0\u202f'’](\\d{3})"
 CURRENCY = "[ \u00a0]?[$€£¥₹][ \u00a0]?"
 NUMERIC = re.compile(rf"[-+−(]?({CURRENCY})?[-−]?[.,]?\d[\d.,'’\s]*(e[-+]?\d+)?({CURRENCY}|\s?%)?[-)]?", re.I)
 SAMPLE = 200  # cells, to tell a column's kind
+
+
+@contextmanager
+def counting_from(first_row: int) -> Iterator[None]:
+    """Makes an error about a batch name the row of the whole table."""
+    try:
+        yield
+    except ValueError as error:
+        message = re.sub(r"(?<=, row )\d+", lambda row: str(int(row[0]) + first_row), str(error), count=1)
+        raise type(error)(message) from None
 
 
 def is_text(column: Any) -> bool:
@@ -141,9 +153,10 @@ def _categories(name: str, column: Any) -> Categories:
             f"{name}: {error.object[:40]!r} is not UTF-8. Save the file as 'CSV UTF-8'."
         ) from None
     found = Categories(texts, _indices(coded))
-    used = np.zeros(len(texts) + 1, bool)  # a data frame's categories may list more than its rows hold
-    used[found.codes] = True
-    labels = ordered(list({text for text, is_used in zip(texts, used, strict=False) if is_used} - {""}))
+    counts = np.bincount(found.codes + 1, minlength=len(texts) + 1)[1:].tolist()
+    # A data frame's categories may list more than its rows hold. Of a word's spellings, the commonest stays.
+    used = sorted((count, text) for count, text in zip(counts, texts, strict=True) if count and text)
+    labels = ordered(list({spelling(text): text for _, text in used}.values()))
     return Categories(labels, found.among(labels).clip(min=-1))
 
 

@@ -61,7 +61,9 @@ def _numbers(values: Values) -> Any:
     )
 
 
-def read_choices(source: Source, fields: Fields, loose_masks: list[int], in_order: Reorder) -> Actions:
+def read_choices(
+    source: Source, fields: Fields, loose_masks: list[int], in_order: Reorder, labels: Any
+) -> Actions:
     """Adds actions, rewards, costs, masks and propensities. `loose_masks` count if they name an action."""
     roles, names = source.roles, source.names("actions")
     if isinstance(roles["actions"], Mapping):
@@ -71,6 +73,8 @@ def read_choices(source: Source, fields: Fields, loose_masks: list[int], in_orde
         parsed = [_action_values(source, place) for place in source.places("actions")]
         quantities = source.plain or any(isinstance(values, dict) for values in parsed)
         actions = Actions(names) if quantities else Actions.fit(names, parsed)
+        if labels and len(labels) == len(names):
+            actions = Actions(names, labels)
         if actions.labels and len(names) == 1 and loose_masks:
             named = actions.with_masks([source.header[place] for place in loose_masks], len(loose_masks))
             if named and (places := named.mask_places or _all_numbered(actions, source, loose_masks)):

@@ -16,6 +16,7 @@ from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.formats.tables import Table, plain_name
 
 DELIMITERS = ",;\t|"
+USUAL_MARKS = {";": ","}  # for decimals, by delimiter
 MAX_TITLE_LINES = 50
 LONGEST_LINE = 1 << 22
 
@@ -45,11 +46,12 @@ class CsvTable(Table):
         numbered = [str(place) for place in range(most)]
         is_data = widest != numbered and any(map(looks_numeric, widest))
         if by_position:
+            self.usual_mark = USUAL_MARKS.get(self.delimiter, ".")
             self._skipped, self.header = number + (not is_data), numbered if is_data else widest
             return match(self.header)
         failures = []
         for number, self.delimiter, self.header in splits:
-            self._skipped = number + 1
+            self._skipped, self.usual_mark = number + 1, USUAL_MARKS.get(self.delimiter, ".")
             try:
                 if len(self.header) > 1 or most == 1:
                     return match(self.header)
@@ -61,10 +63,6 @@ class CsvTable(Table):
                 "position, from 0: columns={'observations': [0, 1], 'actions': 2}, or --column actions=2."
             )
         raise max(failures, key=lambda failure: failure[0])[1]
-
-    @property
-    def usual_mark(self) -> str:
-        return "," if self.delimiter == ";" else "."
 
     def prepare(self, places: Collection[int], as_text: Collection[int]) -> None:
         check_fits(self._path, {"its text": 3 * self._path.stat().st_size})

@@ -13,6 +13,7 @@ from dualrl_plugins.data.formats.columns import HOW_TO_MAP, is_bookkeeping, word
 from dualrl_plugins.data.formats.layout import MARKS
 from dualrl_plugins.data.formats.ordering import Clock, grouped
 from dualrl_plugins.data.formats.source import Source
+from dualrl_plugins.data.formats.tables import natural_order
 from dualrl_plugins.data.schema.encoding import MAX_CATEGORIES
 from dualrl_plugins.data.schema.values import Days
 
@@ -182,7 +183,7 @@ def find_observations(source: Source) -> None:
             found.append(place)
     if not found:
         raise ValueError(f"No column holds the observations. Name them obs_0, obs_1, or pass {HOW_TO_MAP}.")
-    roles["observations"] = found
+    roles["observations"] = sorted(found, key=lambda place: natural_order(words(source.header[place])))
     warnings.warn(
         f"The observation is every column with no other role: {', '.join(source.names('observations'))}. "
         "List any that is not known before the decision under 'ignore' (--column ignore=NAME).",

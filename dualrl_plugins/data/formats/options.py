@@ -15,6 +15,7 @@ class Options:
     ends: Ends | None = None
     plain: bool = False  # an env gives the spaces, so every cell must be a number
     inherited: dict[str, Any] = field(default_factory=dict)  # columns of an earlier log, for the other roles
+    labels: list[list[Any]] | None = None  # that log's actions, of which this one may take only some
 
     @classmethod
     def of(
@@ -30,4 +31,5 @@ class Options:
             None if ends is None else Ends(ends),
             has_env and (like is None or like.plain),
             earlier.get("columns", {}),
+            like.actions.labels if like else None,
         )

@@ -22,6 +22,7 @@ class Table:
     """A data frame, an Arrow table or a dict of columns."""
 
     mark: str | None = None  # the decimal mark, where the whole table has settled it
+    usual_mark = "."
     file_rows: dict[str, int]  # for a folder, how many rows each file gave
 
     def __init__(self, frame: Any) -> None:

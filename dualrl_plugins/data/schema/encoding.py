@@ -70,7 +70,7 @@ class Column:
         own = len(self.labels) if self.kind == "category" else math.prod(self.shape) + 2 * len(self.cycles)
         return own + self.missing
 
-    def codes(self, values: Values, first_row: int) -> np.ndarray:
+    def codes(self, values: Values) -> np.ndarray:
         """A category's positions among the labels. An empty cell comes after them."""
         values = as_categories(values)
         codes = values.among(self.labels)
@@ -78,7 +78,7 @@ class Column:
             row = unknown.argmax()
             cell = "an empty cell" if codes[row] == -1 else repr(values.labels[values.codes[row]])
             raise ValueError(
-                f"Column {self.name}, row {first_row + row}: {cell} is an unknown category. The model's log "
+                f"Column {self.name}, row {row}: {cell} is an unknown category. The model's log "
                 f"had {listed(self.labels)}."
             )
         return np.where(codes < 0, len(self.labels), codes)
@@ -93,9 +93,9 @@ class Column:
             )
         return numbers
 
-    def features(self, values: Values, first_row: int) -> Iterator[np.ndarray]:
+    def features(self, values: Values) -> Iterator[np.ndarray]:
         if self.kind == "category":
-            codes = self.codes(values, first_row)
+            codes = self.codes(values)
             yield from (codes == code for code in range(self.width))
             return
         numbers = self.numbers(values)
@@ -151,11 +151,6 @@ class Encoding:
     def widths(self) -> list[int]:
         return [1 if self.coded else column.width for column in self.columns]
 
-    @property
-    def feature_names(self) -> list[str]:
-        pairs = zip(self.columns, self.widths, strict=True)
-        return [f"{c.name}[{i}]" if width > 1 else c.name for c, width in pairs for i in range(width)]
-
     def space(self) -> spaces.Space | None:
         """None where the rows themselves show it."""
         if not self.coded:
@@ -165,7 +160,7 @@ class Encoding:
             return spaces.Discrete(sizes[0], start=starts[0])
         return spaces.MultiDiscrete(sizes, start=starts)
 
-    def encode(self, parsed: list[Values], first_row: int = 0) -> Field:
+    def encode(self, parsed: list[Values]) -> Field:
         """Empties `parsed`, so that each column is freed once it is copied."""
         if self.bare and self.columns[0].kind == "array":
             return parsed.pop()
@@ -175,9 +170,9 @@ class Encoding:
         for column in self.columns:
             values = parsed.pop(0)
             if self.coded and column.kind == "category":
-                features: Any = [column.codes(values, first_row)]
+                features: Any = [column.codes(values)]
             else:
-                features = column.features(values, first_row)
+                features = column.features(values)
             for feature in features:
                 rows[:, place] = feature.round() if self.coded and feature.dtype.kind == "f" else feature
                 place += 1

@@ -13,7 +13,7 @@ from dualrl_plugins.data.masks import MASKS, parts
 from dualrl_plugins.data.schema import Schema
 from dualrl_plugins.data.schema.actions import Actions
 from dualrl_plugins.data.schema.encoding import Encoding
-from dualrl_plugins.data.schema.values import Categories, as_text, joined, listed
+from dualrl_plugins.data.schema.values import Categories, joined, listed, spelling
 
 
 def adopt(fields: Fields, schema: Schema) -> None:
@@ -77,8 +77,8 @@ def _moved(masks: np.ndarray, source: Actions, labels: list[list[Any]]) -> np.nd
     """The masks for other labels. An action that this log does not know counts as not on offer."""
     places, padded = [], np.column_stack([masks, np.zeros(len(masks), bool)])
     for part, old, new in zip(parts(source.space()), source.labels or (), labels, strict=True):
-        known = {as_text(label): part.start + place for place, label in enumerate(old)}
-        places += [known.get(as_text(label), -1) for label in new]
+        known = {spelling(label): part.start + place for place, label in enumerate(old)}
+        places += [known.get(spelling(label), -1) for label in new]
     return padded[:, places]
 
 

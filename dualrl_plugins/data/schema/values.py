@@ -1,5 +1,6 @@
 """A column once it is parsed: an array of numbers with NaN where missing, `Categories` or `Days`."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,8 +23,8 @@ class Categories:
 
     def among(self, labels: Sequence[Any]) -> np.ndarray:
         """The codes as positions in other `labels`, with -2 for a label that those lack."""
-        places = {as_text(label): place for place, label in enumerate(labels)}
-        return np.array([*(places.get(as_text(label), -2) for label in self.labels), -1], np.int32)[
+        places = {spelling(label): place for place, label in enumerate(labels)}
+        return np.array([*(places.get(spelling(label), -2) for label in self.labels), -1], np.int32)[
             self.codes
         ]
 
@@ -46,6 +47,12 @@ def as_text(label: Any) -> str:
     return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
+def spelling(label: Any) -> str:
+    """What two ways to type one word share, such as "Call" and "call.". Single letters keep their case."""
+    text = unicodedata.normalize("NFKC", as_text(label))
+    return text.casefold().rstrip(".") if len(text) > 1 else text
+
+
 def as_categories(values: Values) -> Categories:
     if isinstance(values, Categories):
         return values
@@ -65,7 +72,7 @@ def joined(parts: Sequence[Values]) -> Values:
     if not any(isinstance(part, Categories) for part in parts):
         return np.concatenate(parts)
     parts = [as_categories(part) for part in parts]
-    labels = ordered(list({as_text(label): label for part in parts for label in part.labels}.values()))
+    labels = ordered(list({spelling(label): label for part in parts[::-1] for label in part.labels}.values()))
     return Categories(labels, np.concatenate([part.among(labels) for part in parts]))
 
 

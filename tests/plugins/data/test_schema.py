@@ -147,3 +147,8 @@ def test_inspect_shows_the_columns_and_points_at_odd_ones():
 def test_inspect_notices_envs_that_took_turns():
     walks = np.random.default_rng(0).normal(size=(100, 4)).cumsum(axis=0) + 100 * np.arange(4)
     assert "Rows 4 apart" in str(summarize(Dataset(walks.ravel(), [0, 1] * 200, terminations=[0] * 400)))
+
+
+def test_a_label_typed_in_several_ways_is_one_label():
+    data = read({"obs": [0.5] * 5, "action": ["call", "CALL", "call.", "call", "none"]})
+    assert (data.schema.actions.labels, data.actions.tolist()) == ([["call", "none"]], [0, 0, 0, 0, 1])
