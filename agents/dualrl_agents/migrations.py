@@ -129,6 +129,8 @@ def _reshaped(old: Any, like: Any, name: str) -> Any:
     if "layers." not in name:
         return old.reshape(like.shape)
     stacked = _stacked(old)
+    if stacked.shape[-1] == like.shape[-1] - 1:  # the output that all actions now share
+        stacked = torch.nn.functional.pad(stacked, (0, 1))
     if stacked.shape[-1] != like.shape[-1]:  # one network held every cost, each action's side by side
         return stacked[0].unflatten(1, (-1, len(like))).movedim(2, 0)
     return stacked.expand_as(like)

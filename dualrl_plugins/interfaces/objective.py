@@ -93,9 +93,9 @@ class Networks:
         """V(s), of shape (runs, rows)."""
         return Value(self._sizes, self._policy.activation, normalise)
 
-    def critic(self, count: int = 1, *, normalise: bool = True) -> Critic:
-        """`count` networks for Q(s, a), of shape (count, runs, rows)."""
-        return self._policy.actor.make_critic(self._sizes, self._policy.activation, count, normalise)
+    def critic(self, count: int = 1, *, normalise: bool = True, dueling: bool = False) -> Critic:
+        """`count` networks for Q(s, a), of shape (count, runs, rows). `dueling` is for discrete actions."""
+        return self._policy.actor.make_critic(self._sizes, self._policy.activation, count, normalise, dueling)
 
     def actor(self) -> Actor:
         """A policy beside the agent's own, such as a clone of the log's."""

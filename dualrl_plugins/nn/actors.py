@@ -7,7 +7,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from dualrl_plugins.nn.critics import ContinuousCritic, Critic, DiscreteCritic
+from dualrl_plugins.nn.critics import ContinuousCritic, Critic, DiscreteCritic, DuelingCritic
 from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.nn.mlp import MLP, Activation
 
@@ -29,7 +29,7 @@ class Actor(nn.Module):
         return self.forward(features, masks).mode()
 
     def make_critic(
-        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool
+        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool, dueling: bool = False
     ) -> Critic:
         raise NotImplementedError
 
@@ -64,9 +64,10 @@ class DiscreteActor(Actor):
         return Categorical.of(self.net.forward(features, **how), self.sizes, masks)
 
     def make_critic(
-        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool
+        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool, dueling: bool = False
     ) -> Critic:
-        critic = DiscreteCritic([*sizes, self.size], activation, count, normalise)
+        kind = DuelingCritic if dueling else DiscreteCritic
+        critic = kind([*sizes, self.size + dueling], activation, count, normalise)
         critic.sizes = self.sizes
         return critic
 
@@ -108,7 +109,7 @@ class ContinuousActor(Actor):
         return self.net.forward(features).tanh()
 
     def make_critic(
-        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool
+        self, sizes: Sequence[int], activation: Activation, count: int, normalise: bool, dueling: bool = False
     ) -> Critic:
         return ContinuousCritic([sizes[0] + self.size, *sizes[1:], 1], activation, count, normalise)
 

@@ -80,3 +80,14 @@ class DiscreteCritic(Critic):
 
     def choose(self, every: Tensor, actions: Tensor) -> Tensor:
         return (every * actions).sum(-1) if actions.is_floating_point() else pick(every, actions, self.sizes)
+
+
+class DuelingCritic(DiscreteCritic):
+    """A last output is common to all actions, so one that is seldom taken is valued like the rest."""
+
+    def every(self, features: Tensor, *, frozen: bool = False) -> Tensor:
+        own, common = self.outputs(features, frozen=frozen).tensor_split([-1], -1)
+        return own + common
+
+    def rescale(self, factor: float, shift: float) -> None:
+        super().rescale(factor, shift / 2)

@@ -38,7 +38,7 @@ class TiedToLog(Objective):
         settings = self.settings
         self.n_steps, self.policy_interval = settings.n_steps, settings.policy_interval
         self.momentum, self.reference_share = settings.momentum, settings.reference_share
-        self.critics, self.behaviour = make.critic(settings.n_critics), make.actor()
+        self.critics, self.behaviour = make.critic(settings.n_critics, dueling=True), make.actor()
         self.evidence = Evidence(settings.n_critics)
         self.evidence.decay.log_bounds = (math.log(1e-2), math.log(settings.max_decay))
         self.register_buffer("reliability", torch.zeros(1, 1))

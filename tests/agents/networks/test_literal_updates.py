@@ -47,7 +47,7 @@ BATCH = Batch(
 
 @torch.no_grad()
 def build(cls, actions=None, wrap=lambda objective: objective, **settings):
-    """π and μ are N(0, 1), or uniform. V(s) = s, and each critic is Q(s, a) = s + 2a, or s·(a + 1)."""
+    """π and μ are N(0, 1), or uniform. V(s) = s, and each critic is Q(s, a) = s + 2a, or s·a + c."""
     policy = MlpPolicy(Box(-9, 9, (1,)), actions or Box(-1, 1, (1,)), net_arch=[])
     objective = wrap(cls(cls.Settings(**settings), policy.actor, Progress(0.5, True, False)))
     objective.setup(Networks(policy))
