@@ -87,7 +87,12 @@ def _dual_state(old: dict[str, Any], fresh: dict[str, Any], policy: Tensors, age
     unit = scalars["value_unit"]
     bounds = {name: scalars[name] * unit for name in ("lowest_reward", "highest_reward")}
     return {
-        "problem": {"updates": scalars["updates"], "objective": weights, "optimiser": moments},
+        "problem": {
+            "updates": scalars["updates"],
+            "objective": weights,
+            "optimiser": moments,
+            "statistics": {},
+        },
         "units": {
             "unit": unit,
             "horizon": 1 / (1 - agent.gamma),

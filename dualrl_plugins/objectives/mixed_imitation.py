@@ -51,7 +51,7 @@ class MixedImitation(Wrapper):
         self.inner.after_step(statistics)
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
-        return self._active.metrics(statistics)
+        return (self.mixture if "evidence" in statistics else self.inner).metrics(statistics)
 
     def current_alpha(self) -> Tensor:
         return (self.mixture if self.mixes else self.inner).current_alpha()

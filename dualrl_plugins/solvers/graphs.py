@@ -34,7 +34,7 @@ class Graphs:
             if room is not None:
                 room.copy_(field)
         graph.replay()
-        problem.statistics |= statistics
+        problem.statistics = statistics or problem.statistics
         problem.updates += 1
 
     def _record(self, solver: DualSolver, batch: Batch) -> tuple[torch.cuda.CUDAGraph, Batch, Statistics]:

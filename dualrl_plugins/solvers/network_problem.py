@@ -56,7 +56,8 @@ class NetworkProblem(DualProblem):
             batch, through_successors=through_successors, train_policy=self.trains_policy
         )
         self._fresh = statistics
-        self.statistics |= statistics | {"critic_loss": losses.current, "auxiliary_loss": losses.auxiliary}
+        if self.trains_policy:  # only such an update has every figure
+            self.statistics = statistics | {"critic_loss": losses.current, "auxiliary_loss": losses.auxiliary}
         return losses
 
     def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
@@ -138,6 +139,7 @@ class NetworkProblem(DualProblem):
             "updates": self.updates,
             "objective": {name: value for name, value in own.items() if "actor" not in name.split(".")},
             "optimiser": moments,
+            "statistics": {name: value.detach() for name, value in self.statistics.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -150,5 +152,6 @@ class NetworkProblem(DualProblem):
         for name in ("means", "squares"):
             moments[name] = [moments[name][key] for key in self.trained]
         self.optimiser.load_state_dict(moments)
-        self.updates, self.statistics, self._last_good = state["updates"], {}, None
+        self.updates, self._last_good = state["updates"], None
+        self.statistics = {name: value.to(self.rate.device) for name, value in state["statistics"].items()}
         self.objective.progress.updates.fill_(self.updates)
