@@ -39,16 +39,19 @@ def write_decisions(model: Any, source: str, out: Path, rng: np.random.Generator
     names = [column.name for column in model.schema.columns] if getattr(model, "schema", None) else [""]
     schema = table.find_header(match, by_position=all(map(str.isdecimal, names)))
     delimiter = "\t" if out.suffix.lower() == ".tsv" else ";" if table.usual_mark == "," else ","
+    places = decisions.locate(schema, table.header)
+    numeric = {column.name: places[column.name] for column in schema.columns if column.kind == "number"}
     n_rows = n_unfamiliar = 0
     with atomic_write(out) as file, ExitStack() as stack:
         writer = None
         for batch in _filled(table):
             rows = Table(dict(enumerate(batch.columns)))
             rows.header = table.header
-            places = decisions.locate(schema, table.header)
-            numeric = {c.name: rows.column(places[c.name]) for c in schema.columns if c.kind == "number"}
-            with cells.counting_from(n_rows):
-                rows.mark = cells.find_decimal_mark(numeric, table.usual_mark)
+            if table.usual_mark == ",":
+                with cells.counting_from(n_rows):
+                    rows.mark = cells.find_decimal_mark(
+                        {name: rows.column(place) for name, place in numeric.items()}, ","
+                    )
             decided = decisions.decide(model, schema, decisions.read_rows(schema, rows, n_rows), rng)
             n_rows, n_unfamiliar = (
                 n_rows + len(batch),
@@ -63,7 +66,14 @@ def write_decisions(model: Any, source: str, out: Path, rng: np.random.Generator
                 answer = pa.record_batch(columns, names)
                 writer = writer or stack.enter_context(pa.parquet.ParquetWriter(file, answer.schema))
             else:
-                texts = [_as_cells(column, delimiter == ";" and rows.mark == ",") for column in columns]
+                comma, parsed = (
+                    rows.mark == ",",
+                    [place for place in numeric.values() if cells.is_text(columns[place])],
+                )
+                texts = [
+                    column if place in parsed else _as_cells(column, comma)
+                    for place, column in enumerate(columns)
+                ]
                 answer = pa.record_batch(texts, _as_cells(pa.array(names), False).to_pylist())
                 options = pa.csv.WriteOptions(delimiter=delimiter)
                 writer = writer or stack.enter_context(
@@ -103,7 +113,10 @@ def _as_cells(column: Any, decimal_comma: bool) -> Any:
         return pc.replace_substring(column.cast(pa.string()), ".", ",")
     if pa.types.is_string_view(column.type):
         column = column.cast(pa.large_string())
-    if not cells.is_text(column) or not (risky := pc.match_substring_regex(column, FORMULA)).true_count:
+    if not cells.is_text(column):
         return column
-    risky = pc.and_not(risky, pc.match_substring_regex(column, NUMBER))
+    initials = pc.unique(pc.binary_slice(column.cast(pa.large_binary()), 0, 1)).to_pylist()
+    if all(not initial or initial.isalnum() for initial in initials):
+        return column
+    risky = pc.and_not(pc.match_substring_regex(column, FORMULA), pc.match_substring_regex(column, NUMBER))
     return pc.if_else(risky, pc.utf8_replace_slice(column, 0, 0, "'"), column) if risky.true_count else column

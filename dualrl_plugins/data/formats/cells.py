@@ -124,11 +124,8 @@ def parse(name: str, column: Any, mark: str | None, kind: str | None = None) -> 
     if is_text(column):
         if _holds_vectors(column):
             return to_field(name, column)
-        mark = mark or find_decimal_mark({name: column}, ".")
-        absent = pc.is_in(pc.ascii_lower(column), pa.array(NO_VALUE, column.type))
-        numbers = _parse(name, pc.if_else(absent, "0", column) if absent.true_count else column, mark, 1)
-        if absent.true_count:
-            numbers = np.where(absent.to_numpy(zero_copy_only=False), np.nan, numbers)
+        numbers = _cast(column) if mark != "," else None
+        numbers = _parse_with_gaps(name, column, mark) if numbers is None else numbers
     elif column.null_count:
         numbers = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     else:
@@ -138,6 +135,15 @@ def parse(name: str, column: Any, mark: str | None, kind: str | None = None) -> 
     if numbers.dtype.kind == "f":
         refuse_rows(name, numbers, np.isinf, "is not finite")
     return numbers
+
+
+def _parse_with_gaps(name: str, text: Any, mark: str | None) -> np.ndarray:
+    mark = mark or find_decimal_mark({name: text}, ".")
+    absent = pc.is_in(pc.ascii_lower(text), pa.array(NO_VALUE, text.type))
+    if not absent.true_count:
+        return _parse(name, text, mark, 1)
+    numbers = _parse(name, pc.if_else(absent, "0", text), mark, 1)
+    return np.where(absent.to_numpy(zero_copy_only=False), np.nan, numbers)
 
 
 def _categories(name: str, column: Any) -> Categories:

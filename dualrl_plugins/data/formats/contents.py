@@ -26,12 +26,14 @@ def read_observations(source: Source, fields: Fields, in_order: Reorder) -> Any:
     if shapes[0] != shapes[-1]:
         raise ValueError("observations and next_observations must name as many columns, under the same keys.")
 
+    def taken(role: str, place: int) -> Values:
+        values = in_order(source.parsed(role, place))
+        source.release(place)
+        return values
+
     def encoded(*sources: Any) -> list[Any]:
         places = [list(names_in(each)) for each in sources]
-        parsed = [
-            [in_order(source.parsed(role, place)) for place in each]
-            for role, each in zip(roles, places, strict=True)
-        ]
+        parsed = [[taken(role, place) for place in each] for role, each in zip(roles, places, strict=True)]
         names, bare = [source.header[place] for place in places[0]], isinstance(sources[0], int)
         seen = [
             each[0] if isinstance(each[0], dict) or np.ndim(_numbers(each[0])) > 1 else joined(each)

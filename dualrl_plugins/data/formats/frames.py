@@ -49,6 +49,7 @@ def read_table(table: Table, options: Options) -> Fields:
     fields = {role: in_order(flags) for role, flags in marks.items()}
     loose = [] if "action_masks" in roles else guesses.named(source, LOOSE_MASK)
     actions = read_choices(source, fields, loose, in_order, options.labels)
+    source.release()
     if "observations" not in roles:
         guesses.find_observations(source)
         pair_next_observations(roles, table.header)

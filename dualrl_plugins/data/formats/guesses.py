@@ -45,15 +45,11 @@ def clock_columns(source: Source) -> list[int]:
     return [place for pattern in (TIMESTAMP, PERIOD, DATED) for place in named(source, pattern, places)]
 
 
-def _codes(source: Source, place: int) -> np.ndarray:
-    return cells.label_codes(source.title("episodes", place), source.column(place))
-
-
 def _repeats(source: Source, place: int) -> bool:
     """Whether a column groups rows: it is neither one value throughout, nor a different one in each row."""
     return (
         not cells.blank(source.column(place)).all()
-        and 0 < _codes(source, place).max() < len(source.closing) - 1
+        and 0 < source.codes(place).max() < len(source.closing) - 1
     )
 
 
@@ -68,7 +64,7 @@ def find_labels(source: Source, chosen: bool) -> np.ndarray | None:
             roles["episodes"] = [*source.places("episodes"), *found]
     if "episodes" not in roles:
         return _file_labels(source)
-    first, *others = (_codes(source, place) for place in source.places("episodes"))
+    first, *others = (source.codes(place) for place in source.places("episodes"))
     for codes in others:
         first = cells.label_codes("", pa.array(first * (np.int64(codes.max()) + 1) + codes))
     return first
@@ -88,7 +84,7 @@ def _entity(source: Source) -> list[int]:
     if flagged:  # an id that changes only where a flag ends the episode adds nothing
         flags = [source.flags(role) for role in MARKS[:3] if role in source.roles]
         going_on = ~np.logical_or.reduce([source.closing, *flags])[:-1]
-        found = [place for place in found if np.diff(_codes(source, place))[going_on].any()]
+        found = [place for place in found if np.diff(source.codes(place))[going_on].any()]
         if not found:
             return []
     names = [source.header[place] for place in found]

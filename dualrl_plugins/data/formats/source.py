@@ -19,6 +19,7 @@ class Source:
         self.table, self.header, self.roles, self.plain = table, table.header, roles, plain
         self.notes: dict[int, str] = {}  # why a column was left out
         self._filled: Any = None
+        self._held: dict[Any, Any] = {}
 
     def find_blank_rows(self, used: list[int]) -> None:
         self.closing = np.logical_and.reduce([cells.blank(self.column(p)) for p in self.places("actions")])
@@ -43,12 +44,26 @@ class Source:
         return f"{role} (column {self.header[place]})"
 
     def column(self, place: int) -> Any:
-        column = self.table.column(place)
+        if place not in self._held:
+            self._held[place] = self.table.column(place)
+        column = self._held[place]
         if self._filled is None:
             return column
         if isinstance(column, pa.Array):
             return column.filter(self._filled)
         return [cell for cell, kept in zip(column, self._filled, strict=True) if kept]
+
+    def codes(self, place: int) -> np.ndarray:
+        """A column of labels as 0, 1, 2, ... in order of appearance."""
+        if (place, "codes") not in self._held:
+            self._held[place, "codes"] = cells.label_codes(self.title("episodes", place), self.column(place))
+        return self._held[place, "codes"]
+
+    def release(self, *places: int) -> None:
+        """Free these columns, or all. One that is asked for again is read again."""
+        for place in places or list(self._held):
+            self._held.pop(place, None)
+        pa.default_memory_pool().release_unused()
 
     def parsed(self, role: str, place: int, kind: str | None = None) -> Values:
         """Numbers, categories or dates. Cells may be empty, unless an env is to take them."""

@@ -50,13 +50,14 @@ class Familiarity:
         low, high = np.array(self.low), np.array(self.high)
         margin = MARGIN * (high - low) + 1e-6 * abs(low)
         beyond = ((rows < low - margin) | (rows > high + margin)).any(axis=1)
-        reach = (1 + MARGIN) * np.array(self.radii) + 1e-3
-        distances = _squared_distances((rows - low) / self.scale, np.array(self.centres))
-        return beyond | (distances > reach**2).all(axis=1)
+        reach = (1 + MARGIN) * np.array(self.radii) + 0.05
+        points = ((rows - low) / self.scale).clip(-1e6, 1e6).astype(np.float32)
+        distances = _squared_distances(points, np.array(self.centres, np.float32))
+        return beyond | (distances > np.square(reach, dtype=np.float32)).all(axis=1)
 
 
 def _squared_distances(points: np.ndarray, centres: np.ndarray) -> np.ndarray:
     distances = points @ (-2 * centres.T)
     distances += np.square(points).sum(axis=1, keepdims=True)
     distances += np.square(centres).sum(axis=1)
-    return distances.clip(min=0, out=distances)
+    return distances
