@@ -7,6 +7,7 @@ from .core.registry import get as get
 from .core.registry import register as register
 from .core.registry import register_envs as register_envs
 from .data.dataset import Dataset as Dataset
+from .data.fields import DataWarning as DataWarning
 from .data.replay import Transitions as Transitions
 from .divergences.base import Divergence as Divergence
 from .evaluation.episodes import evaluate as evaluate

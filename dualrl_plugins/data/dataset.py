@@ -22,7 +22,7 @@ from dualrl_plugins.data.formats.sb3 import read_replay_buffer
 from dualrl_plugins.data.joining import join_logs
 from dualrl_plugins.data.masks import following_masks
 from dualrl_plugins.data.schema import Schema, translation
-from dualrl_plugins.data.settling import AMBIGUOUS, fit_to_env
+from dualrl_plugins.data.settling import AMBIGUOUS, describe_ambiguity, fit_to_env
 from dualrl_plugins.data.validation import PER_ROW, validate
 
 
@@ -311,5 +311,5 @@ class Dataset:
 
     def _settled_flags(self) -> tuple[np.ndarray, np.ndarray]:
         if self.ambiguous:
-            raise ValueError(AMBIGUOUS)
+            raise ValueError(describe_ambiguity(self._fields))
         return self._flags

@@ -18,6 +18,12 @@ AMBIGUOUS = (
 )
 
 
+def describe_ambiguity(fields: Fields) -> str:
+    if fields["ambiguity"] == episodes.TimeoutAmbiguity.UNFLAGGED:
+        return f"{AMBIGUOUS} An agent with no env, or for_env(), takes every episode as cut short."
+    return AMBIGUOUS
+
+
 def fit_to_env(fields: Fields, env: Any, wanted: dict[str, Any], inferred: Collection[str]) -> None:
     """Settle time-outs and both spaces, in place. `inferred` names the `wanted` ones that are guesses."""
     if env is not None:

@@ -9,10 +9,11 @@ import numpy as np
 from gymnasium import spaces
 
 from dualrl_plugins.core.spaces import SPACES, Indexer, is_finite
-from dualrl_plugins.data.dataset import AMBIGUOUS, Dataset
+from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.episodes import ONE_STEP
 from dualrl_plugins.data.fields import leaves
 from dualrl_plugins.data.oddities import odd_values
+from dualrl_plugins.data.settling import describe_ambiguity
 
 LARGEST_TABLE = 2**62
 
@@ -119,7 +120,7 @@ def _odd_episodes(dataset: Dataset) -> Iterator[str]:
     if dataset.dropped_rows:
         yield f"{dataset.dropped_rows:,} rows were left out, since what followed them is unknown."
     if dataset.ambiguous:
-        yield AMBIGUOUS
+        yield describe_ambiguity(dataset._fields)
     elif dataset.next_observations is None:
         yield "There are no next observations, and no episode marks to imply them. " + ONE_STEP
     elif dataset.start_observations() is None:

@@ -28,8 +28,8 @@ def dialect_of(header: list[str]) -> Dialect:
         return Dialect(roles, one_step=True)
     if names >= {"episode_id", "transition_number", "all_action_probabilities"}:  # Coach
         return Dialect({"probabilities": "all_action_probabilities"}, ends=Ends.EARLY, closing_rows=True)
-    if names >= {"obs", "new_obs", "actions"}:  # RLlib
-        return Dialect(present(steps="t") if "eps_id" in names else {}, ends=Ends.EARLY)
+    if names >= {"obs", "new_obs", "actions", "eps_id"}:  # RLlib
+        return Dialect(present(steps="t"), ends=Ends.EARLY)
     return Dialect()
 
 

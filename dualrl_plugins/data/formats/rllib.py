@@ -15,6 +15,7 @@ import pyarrow as pa
 from dualrl_plugins.data.formats.guards import RefusedError, check_fits, reading
 from dualrl_plugins.data.formats.tables import Table
 
+MARKERS = rb'"(SampleBatch|MultiAgentBatch|eps_id)"'
 MAX_UNPACKED = 1 << 30  # bytes in one batch's column
 KEYS = ("obs", "new_obs", "actions", "rewards", "action_prob", "eps_id", "agent_index", "t")
 FLAGS = ("dones", "terminateds", "truncateds")
@@ -24,7 +25,7 @@ def read_batches(path: Path, files: list[Path]) -> Table | None:
     """None for JSON that is not RLlib's."""
     with files[0].open("rb") as file:
         start = file.readline(1 << 26)
-    if not all(key in start for key in (b'"obs"', b'"new_obs"', b'"actions"')) or start.lstrip()[:1] != b"{":
+    if not (start.lstrip().startswith(b"{") and b'"new_obs"' in start and re.search(MARKERS, start)):
         return None
     check_fits(path, {"its text": 3 * sum(file.stat().st_size for file in files)})
     columns = defaultdict(list)
