@@ -1,6 +1,6 @@
 """What tabular agents make of a log: the exact return of their policies, beside the log's and the optimum.
 
-Usage: python benchmarks/offline_tables.py OUT.jsonl [--suite FOLDER] [--agents NAME ...] [--seeds 3]
+Usage: python benchmarks/offline_tables.py OUT.jsonl [--suite FOLDER] [--agents NAME ...] [--logs TEXT]
 Results are appended to OUT.jsonl, and those that it holds already are not run again.
 FOLDER holds `sepsis.py`, whose `mdp()`, `clinicians` and `log(stays, seed)` give ICU-Sepsis.
 """
@@ -20,13 +20,14 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from dualrl_agents import CDPO, PSRL, DualV
-from dualrl_plugins import CoverageWarning, Dataset, TabularMDP, solve
+from dualrl_plugins import CoverageWarning, Dataset, Dirichlet, TabularMDP, solve
 from dualrl_plugins.tabular.outcomes import Outcomes
 
 AGENTS = {
     "DualV": DualV,
     "DualV, rule off": partial(DualV, standard_errors=0),
     "CDPO": CDPO,
+    "CDPO, rule off": partial(CDPO, model=Dirichlet(pessimism=0)),
     "PSRL": PSRL,
 }
 
@@ -122,6 +123,7 @@ def main() -> None:
     parser.add_argument("--suite", type=Path)
     parser.add_argument("--agents", nargs="+", choices=AGENTS, default=list(AGENTS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--logs", default="", help="only the logs whose name holds this text")
     arguments = parser.parse_args()
     arguments.out.touch()
     done = {tuple(row["run"]): row for row in map(json.loads, arguments.out.read_text().splitlines())}
@@ -129,6 +131,8 @@ def main() -> None:
     print("| Log | Its return | Optimum |", " | ".join(arguments.agents), "|")
     print("|---" * (3 + len(arguments.agents)) + "|")
     for name, build in problems(arguments.suite).items():
+        if arguments.logs not in name:
+            continue
         for seed in range(arguments.seeds):
             missing = [agent for agent in arguments.agents if (name, agent, seed) not in done]
             problem = build(seed) if missing else None

@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 
 from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.core.strays import reward_range
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.interfaces.model import Model
 from dualrl_plugins.models.evidence import Evidence
 from dualrl_plugins.models.prior import fit_prior
 from dualrl_plugins.tabular.batch import MDPBatch
+from dualrl_plugins.tabular.counts import Counts
+from dualrl_plugins.tabular.empirical import EmpiricalModel
+from dualrl_plugins.tabular.ties import EvidenceRule
 
 MAX_PAIRS = 5_000_000
 MAX_PENDING = 10_000  # steps, or rows of a dataset, that may wait to be counted
@@ -32,12 +36,16 @@ class Dirichlet(Model):
         new_state_weight: of all the states never seen, where each distinct transition so far weighs 1.
         new_state_patience: the visits to each pair, in a random env, without a new state, over which the
             belief that there is one falls by a factor of e.
+        pessimism: offline, the standard errors by which an action must beat the log's policy to be taken in
+            place of the log's favourite. 0 trusts every action in the data.
 
     Offline nothing can be tried out, so there is no optimism: an outcome not in the data is to stay
-    in place, and an action not in the data pays the lowest reward, or 0 if that is lower.
+    in place, and an action that the data does not support pays the lowest reward, or 0 if that is lower.
     """
 
     tabular = True
+    counts: Evidence
+    _log: Counts | None  # the rows that came offline
 
     def __init__(
         self,
@@ -49,6 +57,7 @@ class Dirichlet(Model):
         normal_gamma: Sequence[float] = (4.0, 3.0, 3.0),
         new_state_weight: float = 50.0,
         new_state_patience: float = 20.0,
+        pessimism: float = 2.0,
     ) -> None:
         self.optimism = check_number("optimism", optimism)
         self.luck = check_number("luck", luck)
@@ -62,6 +71,7 @@ class Dirichlet(Model):
         )
         self.new_state_weight = check_number("new_state_weight", new_state_weight, open_low=True)
         self.new_state_patience = check_number("new_state_patience", new_state_patience, open_low=True)
+        self.pessimism = check_number("pessimism", pessimism)
 
     def setup(self) -> None:
         self._shape = self.context.policy.table.shape
@@ -73,6 +83,8 @@ class Dirichlet(Model):
         self.load_state_dict(vars(Evidence.empty(*self._shape)))
 
     def observe(self, transitions: Transitions) -> None:
+        if not self.context.online:
+            transitions = self._take_log(transitions)
         self._pending.append(transitions)
         if max(len(self._pending), len(transitions.actions)) >= MAX_PENDING:
             self.fit()
@@ -85,6 +97,27 @@ class Dirichlet(Model):
             # Once a pair's data has doubled, the plan that chose it is out of date.
             self._doubled |= recent[pair] >= visits.item(pair)
         self.stale = self._doubled and len(self._pending) * PAIRS_PER_STEP >= self._n_pairs
+
+    def _take_log(self, rows: Transitions) -> Transitions:
+        """Count a dataset for the evidence rule. Returns it without stray rewards."""
+        policy, rewards = self.context.policy, rows.rewards.clip(*reward_range(rows.rewards))
+        states, following = policy.index(rows.observations), policy.index(rows.next_observations)
+        self._log = self._log or Counts.empty(*self._shape)
+        self._log.add(states, policy.columns(rows.actions), rewards, following, rows.terminations)
+        return rows._replace(rewards=rewards)
+
+    def _find_unsupported(self) -> np.ndarray:
+        """The (S·A,) mask of the pairs to plan without. After exploring, those are the untried ones."""
+        log, supported = self._log, self.counts.visits.reshape(self._shape) > 0
+        if (
+            self.pessimism
+            and log
+            and log.visits.sum() == self.counts.visits.sum()
+            and not self.context.online
+        ):
+            model = EmpiricalModel(log, self.context.gamma)
+            supported[model.states] = EvidenceRule(self.pessimism).ties(model).supported
+        return ~supported.ravel()
 
     def observe_starts(self, observations: Any) -> None:
         np.add.at(self.counts.starts, self.context.policy.index(observations), 1)
@@ -123,12 +156,14 @@ class Dirichlet(Model):
         self._shapes = prior.shape + counts.visits / 2
         self.reward_means = prior.mean + shifts
         self.reward_stds = np.sqrt(rates / ((self._shapes - 1) * weights))
-        untried = counts.visits == 0
+        self._unsupported = untried = counts.visits == 0
         if self.context.online:
             reachable = np.where(counts.seen, 1, prior.unseen_state_weight).repeat(self._shape[1])
             self.reward_stds *= 1 + (self.novelty - 1) * reachable * untried
         else:
-            self.reward_means[untried], self.reward_stds[untried] = min(counts.lowest, 0), 0
+            self._unsupported = self._find_unsupported()
+            self.reward_means[self._unsupported] = min(counts.lowest, 0)
+            self.reward_stds[self._unsupported] = 0
 
     def reference(self, optimistic: bool) -> MDPBatch:
         """The posterior's mean outcomes and `reward_means`, which are raised if `optimistic`."""
@@ -137,7 +172,7 @@ class Dirichlet(Model):
         known, other = self.counts.tallies / totals[self._sources], self.prior.concentrations / totals
         if self.context.online:
             return self._batch(rewards[None], known[None], jumps=other)
-        return self._batch(rewards[None], known[None], self._staying(other[None]))
+        return self._offline_batch(rewards[None], known[None], other[None])
 
     def _bonuses(self, standard_errors: float) -> np.ndarray:
         """Optimism about the posterior's width, and about the noise in the draws of r + γV(s') so far.
@@ -175,7 +210,7 @@ class Dirichlet(Model):
         known /= totals.take(self._sources, axis=1)
         other /= totals
         if not self.context.online:
-            return self._batch(rewards, known, self._staying(other))
+            return self._offline_batch(rewards, known, other)
         share = (1 + np.sqrt((1 - concentrations) / (1 + concentrations))) / 2  # so Σ share² = 1/(1 + c)
         first, second = self._draw_outcomes((2, *shape), rng)
         return self._batch(rewards, known, (first, share * other), (second, (1 - share) * other))
@@ -194,8 +229,10 @@ class Dirichlet(Model):
             outcomes[new] = rng.choice(unseen, np.count_nonzero(new))
         return outcomes
 
-    def _staying(self, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.tile(np.arange(self._n_pairs) // self._shape[1], (len(chances), 1)), chances
+    def _offline_batch(self, rewards: np.ndarray, known: np.ndarray, other: np.ndarray) -> MDPBatch:
+        in_place = np.tile(np.arange(self._n_pairs) // self._shape[1], (len(rewards), 1))
+        staying = in_place, np.where(self._unsupported, 1, other)
+        return self._batch(rewards, known * ~self._unsupported[self._sources], staying)
 
     def _batch(
         self,
@@ -233,8 +270,9 @@ class Dirichlet(Model):
     def state_dict(self) -> dict[str, Any]:
         counts = copy.deepcopy(self.counts)  # so that saving changes nothing about the run
         self._count_pending(counts)
-        return vars(counts)
+        return vars(counts) | ({"log": self._log.state_dict()} if self._log else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.counts, self._pending = Evidence(**state), []
+        self._log = Counts.from_state_dict(state["log"]) if "log" in state else None
+        self.counts, self._pending = Evidence(**{key: state[key] for key in state.keys() - {"log"}}), []
         self.fit()

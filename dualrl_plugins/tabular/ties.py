@@ -35,6 +35,9 @@ class Advantages(NamedTuple):
 class Ties(NamedTuple):
     shares: np.ndarray  # (S, A) the proportions in which tied actions are taken, and 0 for the free ones
     luck: np.ndarray  # (S, A) what to take off each reward, so that actions rank by their shrunken advantages
+    supported: (
+        np.ndarray
+    )  # (S, A) each state's likeliest action, and any other that is clearly a gain or exact
 
 
 @dataclass(frozen=True)
@@ -85,7 +88,9 @@ class EvidenceRule:
             if np.abs(policy - previous).max() < SETTLED:
                 break
         luck = found.estimates - means
-        return Ties(shares, luck - (policy * luck).sum(axis=1, keepdims=True))
+        likeliest = np.arange(means.shape[1]) == policy.argmax(axis=1, keepdims=True)
+        supported = likeliest | (rivals > 0) | (model.seen & found.exact)
+        return Ties(shares, luck - (policy * luck).sum(axis=1, keepdims=True), supported)
 
     def _convinces(self, found: Advantages) -> bool:
         return found.log_odds > self.standard_errors**2

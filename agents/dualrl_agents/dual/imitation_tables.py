@@ -15,9 +15,15 @@ from dualrl_plugins.tabular.mdp import TabularMDP
 if TYPE_CHECKING:
     from dualrl_agents.dual.imitation import ILQ
 
+EXPERT_STEP = 0.5  # of the cost of any other step
+
 
 class ImitationTables(TableLearner):
-    """Solves IL-Q* where the expert has been. Any other step pays -1, so other data leads back there."""
+    """Solves IL-Q* where the expert has been. Any other step pays -1, so other data leads back there.
+
+    The objective fixes values only up to a potential. The one chosen charges each of the expert's steps,
+    so that values rise along its path, and it pays to rejoin further along.
+    """
 
     def __init__(self, agent: ILQ, problem: DualQTables) -> None:
         super().__init__(agent, problem)
@@ -44,7 +50,8 @@ class ImitationTables(TableLearner):
         if not self._unpublished:
             return
         super().publish()
-        counts, gamma = self._counts(), self.agent.gamma
+        counts, gamma, progress = self._counts(), self.agent.gamma, self._progress()
+        self.policy.state_values[self.problem.model.states] += progress
         away = ~self._given.visits.any(axis=1)
         if not away.any():
             return
@@ -52,7 +59,7 @@ class ImitationTables(TableLearner):
         chances, goals, worst = chances[away.repeat(self.policy.n_actions)], goals[away], -1 / (1 - gamma)
         # An episode that ends elsewhere than the expert's never gets back. Nor does an untried action.
         lost = (1 - chances.sum(axis=1)).reshape(goals.shape) - goals
-        rejoining = (chances[:, ~away] @ self._progress()).reshape(goals.shape)
+        rejoining = (chances[:, ~away] @ progress).reshape(goals.shape)
         values, table, _ = optimise(
             chances[:, away], -1 + gamma * (lost * worst + rejoining), gamma, ends=True
         )
@@ -61,12 +68,12 @@ class ImitationTables(TableLearner):
         self.policy.state_values[away] = values
 
     def _progress(self) -> np.ndarray:
-        """Half the steps left from each expert state, negated, so that it pays to rejoin further along."""
+        """The potential of each expert state."""
         model = self.problem.model
         steps = TabularMDP(
             model.mdp.transitions, np.ones(model.seen.shape), model.mdp.initial, model.mdp.terminations
         )
-        return -0.5 * steps.evaluate(self.policy.table[model.states], self.agent.gamma)
+        return -EXPERT_STEP * steps.evaluate(self.policy.table[model.states], self.agent.gamma)
 
     def rewards(self) -> np.ndarray:
         """(S, A). On the expert's pairs, what makes the learned values and policy soft-optimal."""
@@ -74,8 +81,9 @@ class ImitationTables(TableLearner):
         values = policy.state_values[model.states]
         taken = values[:, None] + self.problem.entropy * np.log(policy.table[model.states].clip(min=1e-9))
         rewards = np.full(policy.table.shape, -1.0)
+        leaving = -1 + values[:, None].clip(max=0)  # so that no short cut beats the expert
         rewards[model.states] = np.where(
-            model.seen, taken - model.mdp.action_values(values, self.agent.gamma), -1
+            model.seen, taken - model.mdp.action_values(values, self.agent.gamma), leaving
         )
         return rewards
 

@@ -70,7 +70,8 @@ class TableLearner:
     def _model(self, counts: Counts) -> EmpiricalModel:
         model, settings = EmpiricalModel(counts, self.agent.gamma), self.problem.objective
         if self.rule is not None:
-            model.tie(*self.rule.ties(model), settings.entropy or 0.0)
+            ties = self.rule.ties(model)
+            model.tie(ties.shares, ties.luck, settings.entropy or 0.0)
         if settings.follows_flow and settings.telescope is not False:
             model.centre_on_log(restart=not settings.budgets)  # a budget is for the true start
         return model

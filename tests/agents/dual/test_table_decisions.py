@@ -49,7 +49,10 @@ class Locked(gym.Wrapper):
 
 def test_exploring_keeps_to_the_masks_and_does_not_wait_for_barred_actions():
     env = Locked(gym.make("FrozenLake8x8-v1", is_slippery=False))
-    agent = DualV("TabularPolicy", env, seed=0).learn(700)
+    agent = DualV("TabularPolicy", env, seed=0).learn(300)
+    steps = [(state, *move[0]) for state, moves in env.unwrapped.P.items() for move in moves.values()]
+    n_allowed = sum(after != state and paid == ends for state, _, after, paid, ends in steps)
+    assert agent.coverage["state_actions"] == n_allowed / 256
     assert TabularMDP.from_env(env).expected_return(agent.policy.table) == pytest.approx(0.99**13, abs=1e-3)
 
 

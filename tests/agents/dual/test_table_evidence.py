@@ -4,8 +4,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from dualrl_agents import DualQ, DualV
-from dualrl_plugins import Dataset, TabularMDP, solve
+from dualrl_agents import CDPO, PSRL, DualQ, DualV
+from dualrl_plugins import Dataset, Dirichlet, TabularMDP, solve
 
 HABITS = np.array([0.6, 0.3, 0.08, 0.02])
 SOLVERS = ["exact", "semi_gradient", "full_gradient", "orthogonal"]
@@ -40,6 +40,16 @@ def test_rare_actions_are_not_trusted_for_their_luck(divergence):
     )
     agent = DualV("TabularPolicy", dataset=log, divergence=divergence).learn(1)
     assert (agent.policy.table @ chances).mean() > 0.79
+
+
+@pytest.mark.parametrize("cls", [CDPO, PSRL])
+def test_model_based_agents_leave_the_logs_favourite_only_on_evidence(cls, tmp_path):
+    noise, signal = wandering([0, 0, 0, 0])[0], wandering([0, 1, 0, 0])[0]
+    cls("TabularPolicy", dataset=noise, seed=0).save(path := tmp_path / "model.zip")
+    assert cls.load(path, dataset=noise).learn(1).policy.table[:, 0].min() > 0.99
+    assert cls("TabularPolicy", dataset=signal, seed=0).learn(1).policy.table[:, 1].min() > 0.99
+    trusting = cls("TabularPolicy", dataset=noise, model=Dirichlet(pessimism=0), seed=0)
+    assert trusting.learn(1).policy.table[:, 0].mean() < 0.6
 
 
 def test_the_rewards_unit_changes_nothing():

@@ -150,6 +150,19 @@ def test_imitation_reads_no_reward_and_finds_its_way_back_to_the_expert():
     assert mdp.evaluate(np.eye(4)[agent.policy.table.argmax(1)])[:37].min() > -20
 
 
+def test_imitations_values_rise_along_the_experts_path_and_its_reward_makes_the_expert_optimal():
+    env = gym.make("CliffWalking-v1")
+    detour = {36: 0, 24: 0, 12: 0, 11: 2, 23: 2, 35: 2}  # along the top row, and otherwise to the right
+    data = Dataset.collect(env, lambda state: detour.get(state, 1), 17)
+    agent = ILQ("TabularPolicy", env, dataset=data, supplementary=Dataset.uniform(env, 5000)).learn(1)
+    steps_left = (1 - 0.99 ** np.arange(17, 0, -1)) / 0.01
+    np.testing.assert_allclose(agent.values(data.observations), -steps_left / 2, atol=1e-3)
+    states, actions = np.divmod(np.arange(48 * 4), 4)
+    mdp = TabularMDP.from_env(env)
+    mdp.rewards = agent.reward(states, actions, states).reshape(48, 4)
+    np.testing.assert_equal(solve(mdp).policy.argmax(1)[data.observations], data.actions)
+
+
 def test_one_unlucky_step_does_not_end_the_search_of_a_chain():
     env = gym.make("dualrl_envs:dualrl/NChain-v0")
     assert DualV("TabularPolicy", env, seed=2).learn(1000).coverage["state_actions"] == 1
