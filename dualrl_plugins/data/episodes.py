@@ -27,7 +27,7 @@ UNFLAGGED = (
 )
 ONE_STEP = (
     "If each row is a whole episode, load the log with one_step=True (--one-step), or give Dataset "
-    "terminations=True."
+    "terminations=True. If a column tells episodes apart, name it under 'episodes' (--column episodes=NAME)."
 )
 MIN_CHAINED = 0.9  # rows are episodes when this share of the steps leads to the following row
 

@@ -99,9 +99,14 @@ def kind_of(column: Any) -> str:
 
 
 def is_worded(column: Any) -> bool:
-    """Whether a column is text that holds no number, as one of yes and no is."""
+    """Whether a column of actions holds labels that could pass for numbers: yes and no, or 5% and none."""
     text = column.dictionary if isinstance(column, pa.DictionaryArray) else column
-    return is_text(text) and not pc.match_substring_regex(text, r"\d").true_count
+    if not is_text(text):
+        return False
+    digits, offers = (
+        pc.match_substring_regex(text, pattern).true_count for pattern in (r"\d", r"(?i)%$|^none$")
+    )
+    return not digits or bool(offers)
 
 
 def parse(name: str, column: Any, mark: str | None, kind: str | None = None) -> Values:
@@ -140,9 +145,17 @@ def parse(name: str, column: Any, mark: str | None, kind: str | None = None) -> 
 def _parse_with_gaps(name: str, text: Any, mark: str | None) -> np.ndarray:
     mark = mark or find_decimal_mark({name: text}, ".")
     absent = pc.is_in(pc.ascii_lower(text), pa.array(NO_VALUE, text.type))
+    percent = pc.ends_with(text, "%")
+    numbers = _parse(
+        name,
+        pc.if_else(absent, "0", pc.utf8_rtrim(text, "% \u00a0") if percent.true_count else text),
+        mark,
+        1,
+    )
+    if percent.true_count:
+        numbers = np.where(percent.to_numpy(zero_copy_only=False), numbers / 100, numbers)
     if not absent.true_count:
-        return _parse(name, text, mark, 1)
-    numbers = _parse(name, pc.if_else(absent, "0", text), mark, 1)
+        return numbers
     return np.where(absent.to_numpy(zero_copy_only=False), np.nan, numbers)
 
 
@@ -266,7 +279,7 @@ def find_decimal_mark(columns: dict[str, Any], usual: str) -> str:
 
 
 def _only_groups(text: Any, separator: str) -> bool:
-    text = pc.replace_substring_regex(text, CURRENCY, "")
+    text = pc.replace_substring_regex(text, f"{CURRENCY}|%", "")
     grouped = rf"^[+−-]?[1-9]\d{{0,2}}([{separator}]\d{{3}})+([{OTHER_MARK[separator]}]\d*)?$"
     holding = text.filter(pc.match_substring(text, separator))
     return not pc.match_substring_regex(holding, grouped).false_count

@@ -43,7 +43,14 @@ def from_text(name: str, texts: list[str]) -> np.ndarray:
     with warnings.catch_warnings(action="ignore"):
         guesses = {guess_datetime_format(first, dayfirst=day) for day in (False, not first[:4].isdigit())}
     clocks = ["%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p"]
-    others = [*SHORT_YEARS, *clocks, *(f"{day} {clock}" for day in SHORT_YEARS for clock in clocks)]
+    others = [
+        "%b %Y",
+        "%B %Y",
+        "%b-%y",
+        *SHORT_YEARS,
+        *clocks,
+        *(f"{day} {clock}" for day in SHORT_YEARS for clock in clocks),
+    ]
     layouts = ["ISO8601"] if re.match(r"\d{4}-\d\d-", first) else [*filter(None, guesses)] or others
     if "%B" in layouts[0]:
         layouts.append(layouts[0].replace("%B", "%b"))  # "May" is spelled alike in both

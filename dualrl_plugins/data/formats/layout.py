@@ -20,7 +20,7 @@ ALIASES = {
     "truncations": "truncation truncated timeout timed_out is_truncated is_timeout time_limit_truncated",
     "dones": "done is_done is_last game_over episode_end episode_done episode_terminal",
     "costs": "cost",
-    "action_masks": "action_mask valid_action legal_action allowed_action available_action",
+    "action_masks": "action_mask",
     "next_action_masks": "next_action_mask",
     "propensities": "propensity propensities propensity_score pscore action_prob action_probability",
     "episode_starts": "episode_start is_first",

@@ -70,7 +70,12 @@ class Source:
         if self.plain and role.endswith("observations"):
             return cells.to_field(self.title(role, place), self.column(place), self.table.mark)
         kind = "category" if place in self.places("categories") else kind
-        return cells.parse(self.title(role, place), self.column(place), self.table.mark, kind)
+        try:
+            return cells.parse(self.title(role, place), self.column(place), self.table.mark, kind)
+        except ValueError as error:
+            if kind is None and "is not a number" in str(error):
+                raise ValueError(f"{error} If the column holds labels, list it under 'categories'.") from None
+            raise
 
     def acted(self, place: int) -> Any:
         """The column with another row's cell in each closing row, which keeps the rows' numbers."""

@@ -284,3 +284,11 @@ def test_text_in_minari_observations_is_left_out(tmp_path):
     MinariStorage.new(tmp_path / "data", space, spaces.Discrete(2)).update_episodes([episode])
     with pytest.warns(UserWarning, match="text .*: mission"):
         assert Dataset.load(tmp_path).next_observations == {"cell": [3]}
+
+
+def test_version_1_keeps_its_ambiguity_and_its_inferred_bounds_give_way():
+    folder = Path(__file__).parent / "fixtures"
+    data = Dataset.load(folder / "version_1_ambiguous.npz")
+    assert data.ambiguous
+    assert data.for_env("FrozenLake-v1").terminations.tolist() == [False, True, False]
+    assert Dataset.load(folder / "version_1_inferred.npz", "Pendulum-v1").action_space.high == 2

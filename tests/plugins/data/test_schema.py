@@ -152,3 +152,9 @@ def test_inspect_notices_envs_that_took_turns():
 def test_a_label_typed_in_several_ways_is_one_label():
     data = read({"obs": [0.5] * 5, "action": ["call", "CALL", "call.", "call", "none"]})
     assert (data.schema.actions.labels, data.actions.tolist()) == ([["call", "none"]], [0, 0, 0, 0, 1])
+
+
+def test_percentages_are_numbers_to_observe_and_labels_to_choose():
+    data = read({"share": ["5%", "12.5 %", "n/a"], "action": ["5%", "10%", "none"]})
+    assert data.observations[:2].tolist() == [[pytest.approx(0.05), 0], [0.125, 0]]
+    assert data.schema.actions.labels == [["10%", "5%", "none"]]
