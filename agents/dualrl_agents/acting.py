@@ -8,10 +8,9 @@ from typing import Any, Self
 import numpy as np
 from gymnasium import spaces
 
-from dualrl_agents import masks
+from dualrl_agents import environments, masks
 from dualrl_agents.history import Recurrent
 from dualrl_agents.loop import LearningLoop
-from dualrl_plugins.core.spaces import channel_axis
 from dualrl_plugins.data import formats
 from dualrl_plugins.data.conform import conform
 from dualrl_plugins.data.dataset import Dataset
@@ -38,6 +37,9 @@ class Acting(LearningLoop):
     def _act(self, observations: Any, rng: np.random.Generator | None, allowed: Any) -> np.ndarray:
         """What `predict` answers: drawn with `rng`, or the best without it."""
         return self.policy.act(observations, rng, allowed)
+
+    def _check_policy_acts(self, refusal: str) -> None:
+        """Raise `ValueError` if `predict` does more than ask the policy. `refusal` says what then fails."""
 
     def _values(self, observations: Any) -> np.ndarray:
         """V(s) for a NumPy batch, in the env's reward units."""
@@ -85,6 +87,7 @@ class Acting(LearningLoop):
         self, observation: Any, action_masks: Any = None, *, state: Any = None, episode_start: Any = None
     ) -> np.ndarray:
         """π(·|s) over discrete actions."""
+        self._check_policy_acts("has no action probabilities to give")
         rows, single = self._rows(observation, state, episode_start, action_masks)
         chances = self._in_chunks(lambda seen, part: self.policy.probabilities(seen, part.get("masks")), rows)
         return chances[0] if single else chances
@@ -118,6 +121,7 @@ class Acting(LearningLoop):
 
         It takes an input `action_masks` if asked to, or by default if the agent learned with masks.
         """
+        self._check_policy_acts("has no policy to export")
         self._publish()
         graph: Any = Recurrent(self.policy, self.history) if self.history else self.policy
         learned = self.masked or self._last_masks is not None
@@ -142,7 +146,9 @@ class Acting(LearningLoop):
         if formats.is_table(observation, self.observation_space):
             ((_, read),) = formats.decisions().read_frame(self, observation)
             observation, allowed = read.observations, read.masks if allowed is None else allowed
-        batch, single = as_batch(_arranged(observation, self.observation_space), self.observation_space)
+        batch, single = as_batch(
+            environments.arranged(observation, self.observation_space), self.observation_space
+        )
         if "observation_space" in self.inferred_spaces:
             batch = nearest_known("observations", batch, self.observation_space)
         rows = {"observations": batch}
@@ -179,11 +185,3 @@ class Acting(LearningLoop):
         # A table's Q is worked out whole for each call, and takes no more room for many rows.
         whole = "actions" in rows and isinstance(self.policy, TabularPolicy)
         return on(rows) if whole or count_rows(rows["observations"]) == 1 else in_chunks(on, rows)
-
-
-def _arranged(observation: Any, space: spaces.Space) -> Any:
-    """`observation` with its images' channels where `space` has them."""
-    if isinstance(space, spaces.Dict) and isinstance(observation, dict):
-        return {key: _arranged(observation[key], space[key]) for key in space if key in observation}
-    axis = channel_axis(space, getattr(observation, "shape", ()))
-    return observation if axis is None else np.moveaxis(observation, axis, -4 - axis)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import gymnasium as gym
 import numpy as np
 import torch
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import GymEnv
 
@@ -215,6 +216,29 @@ class Agent(Acting):
         if data.start_observations() is None:
             options = {"initial_observations": self.start_observations()} | options
         return estimate_return(self, data, **{"gamma": self.gamma} | options)
+
+    def to_sb3[A: BaseAlgorithm](
+        self,
+        algorithm: type[A],
+        env: GymEnv | str,
+        *,
+        play_steps: int | None = None,
+        critic_updates: int = 3000,
+        **arguments: Any,
+    ) -> A:
+        """A Stable-Baselines3 `algorithm`, built with `arguments`, that acts as this agent does.
+
+        Its critic is fitted to the agent's data, and to `play_steps` that the agent plays in `env`. By
+        default it plays only if it has no data with rewards.
+        """
+        from dualrl_agents.handover.convert import to_sb3
+
+        self._check_policy_acts("has no policy to hand over")
+        self._publish()
+        play_steps = None if play_steps is None else check_count("play_steps", play_steps, least=0)
+        return to_sb3(
+            self, algorithm, env, play_steps, check_count("critic_updates", critic_updates), arguments
+        )
 
     @property
     def config(self) -> dict[str, Any]:

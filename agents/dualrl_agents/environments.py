@@ -78,6 +78,14 @@ def in_layout(env: VecEnv, space: gym.Space) -> VecEnv:
     return VecTransposeImage(env) if -1 in axes else env
 
 
+def arranged(observation: Any, space: gym.Space) -> Any:
+    """`observation` with its images' channels where `space` has them."""
+    if isinstance(space, gym.spaces.Dict) and isinstance(observation, dict):
+        return {key: arranged(observation[key], space[key]) for key in space if key in observation}
+    axis = channel_axis(space, getattr(observation, "shape", ()))
+    return observation if axis is None else np.moveaxis(observation, axis, -4 - axis)
+
+
 def recipe(env: gym.Env) -> tuple[str | None, dict[str, Any], list[str]]:
     """The id and the shareable arguments that `gym.make` needs for `env`, and the names of the others."""
     spec = env.unwrapped.spec

@@ -130,6 +130,12 @@ def exact_model(env: gym.Env) -> TabularMDP | None:
     return mdp if shown == tuple(map(spaces.Discrete, mdp.rewards.shape)) else None
 
 
+def exact_model_for(model: Any, env: gym.Env) -> TabularMDP | None:
+    """The env's model, if the policy is a table over it: with no history, and not just a log's states."""
+    whole = all(agree(getattr(model, name), getattr(env, name)) for name in SPACES)
+    return exact_model(env) if whole and not getattr(model, "history", None) else None
+
+
 def policy_table(model: Any, deterministic: bool = True) -> np.ndarray:
     """π(a|s) of a model with Discrete spaces, shape (S, A)."""
     if getattr(model, "history", None):
@@ -149,9 +155,7 @@ def exact_returns(model: Any, mdp: TabularMDP, deterministic: bool = True) -> tu
 
 def exact_facts(model: Any, env: gym.Env, deterministic: bool = True) -> dict[str, str]:
     """Nothing unless `env` has a model."""
-    if (mdp := exact_model(env)) is None or getattr(model, "history", None):
-        return {}
-    if not all(agree(getattr(model, name), getattr(env, name)) for name in SPACES):  # it saw only a log's
+    if (mdp := exact_model_for(model, env)) is None:
         return {}
     value, optimum = exact_returns(model, mdp, deterministic)
     return {

@@ -14,7 +14,7 @@ from stable_baselines3.common.utils import configure_logger
 from dualrl_plugins.core.environments import discretized, make_env
 from dualrl_plugins.core.sharing import WITHHELD
 from dualrl_plugins.data.conform import time_limit
-from dualrl_plugins.evaluation.episodes import check_fit, exact_model, exact_returns
+from dualrl_plugins.evaluation.episodes import check_fit, exact_model_for, exact_returns
 from dualrl_plugins.runs import build
 from dualrl_plugins.runs.config import FIELDS, INCIDENTAL, RunConfig, agent_factory, agent_settings
 from dualrl_plugins.runs.folder import Row, RunFolder
@@ -218,7 +218,8 @@ class _Run:
             )
 
     def _record_exact_returns(self) -> None:
-        if self.eval_env is not None and (mdp := exact_model(self.eval_env)) and self.agent.gamma < 1:
+        mdp = None if self.eval_env is None else exact_model_for(self.agent, self.eval_env)
+        if mdp and self.agent.gamma < 1:
             value, optimum = exact_returns(self.agent, mdp)
             self.agent.logger.record("eval/exact_return", value)
             self.agent.logger.record("eval/optimal_return", optimum)

@@ -11,7 +11,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from dualrl_agents import CDPO, HUCRL, Agent, DualV
-from dualrl_plugins import Dataset, Ensemble, evaluate
+from dualrl_plugins import Dataset, Ensemble, evaluate, load_model, train
 from dualrl_plugins.data.fields import take
 from dualrl_plugins.evaluation.episodes import exact_facts
 
@@ -174,6 +174,13 @@ def test_an_exported_policy_carries_its_history(tmp_path):
         actions, carried = run(observations, carried)
         np.testing.assert_allclose(actions, expected, atol=1e-5)
         np.testing.assert_allclose(carried, state[0], atol=1e-5)
+
+
+def test_a_run_with_a_history_has_no_exact_return(tmp_path):
+    run = {"agent": "bc", "policy": "MlpPolicy", "env": "FrozenLake-v1", "dataset": "random:50", "history": 2}
+    train(run | {"timesteps": 2, "eval_episodes": 1, "out": str(tmp_path)})
+    assert load_model(tmp_path).history.length == 2
+    assert "exact_return" not in "".join(path.read_text() for path in tmp_path.glob("metrics*"))
 
 
 def test_what_cannot_have_a_history_is_refused():

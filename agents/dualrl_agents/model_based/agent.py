@@ -1,7 +1,6 @@
 """What the model-based agents share: deciding when to plan, and saving."""
 
 import copy
-import os
 from typing import Any
 
 import numpy as np
@@ -105,14 +104,6 @@ class ModelBasedAgent(WithModel):
         if allowed is None:
             return self.planner.act(observations, rng)
         return self.planner.act_within(allowed, observations, rng)
-
-    def action_probabilities(self, *arguments: Any, **options: Any) -> np.ndarray:
-        self._check_policy_acts("has no action probabilities to give")
-        return super().action_probabilities(*arguments, **options)
-
-    def export(self, path: str | os.PathLike[str], action_masks: bool | None = None) -> None:
-        self._check_policy_acts("has no policy to export")
-        super().export(path, action_masks)
 
     def _check_policy_acts(self, refusal: str) -> None:
         if self.planner.acts_with_model:

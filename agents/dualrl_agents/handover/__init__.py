@@ -1,0 +1,1 @@
+"""Handing an agent over to Stable-Baselines3."""
