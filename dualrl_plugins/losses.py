@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dualrl_plugins.divergences.base import Divergence
 
-BISECTIONS = 14
+BISECTIONS = 8
 
 
 class Estimates(NamedTuple):
@@ -72,21 +72,30 @@ def spread(members: Tensor) -> Tensor:
     return ((members - members.mean(0)).square().sum(0) / max(len(members) - 1, 1) + 1e-24).sqrt()
 
 
+def beyond_spread(members: Tensor, standard_errors: Tensor) -> Tensor:
+    """The members' mean, moved towards 0 by that many of their standard deviations, but not past it."""
+    mean, margin = members.mean(0), standard_errors * spread(members)
+    return mean - mean.clamp(-margin, margin)
+
+
 def policy_ratios(y: Tensor, behaviour: Tensor, weighting: Weighting) -> tuple[Tensor, Tensor]:
     """π/μ for the π that maximises E_π[y] - D_f(π ‖ μ) over the last axis, and the ν in π/μ = w(y - ν).
 
     The cap of `weighting` must let any action of `behaviour` take all of the mass.
     """
+    least = y.amin(-1, keepdim=True)
     y = y.where(behaviour > 0, -torch.inf)
     top = y.amax(-1, keepdim=True)
-    y, low, width = y - top, torch.full_like(top, -weighting.highest), weighting.highest
+    y, width = y - top, (top - least).clamp(max=weighting.highest)
+    low = -width
 
     def mass(shift: Tensor) -> Tensor:
         return (behaviour * weighting(y - shift)).sum(-1, keepdim=True)
 
     for _ in range(BISECTIONS):
-        width /= 2
-        low = low.add(mass(low + width) > 1, alpha=width)
+        width = width / 2
+        middle = low + width
+        low = middle.where(mass(middle) > 1, low)
     above, below = mass(low), mass(low + width)
     shift = low + width * ((above - 1) / (above - below).clamp(min=1e-12)).clamp(0, 1)
     return weighting(y - shift) / mass(shift), (top + shift).squeeze(-1)

@@ -19,7 +19,7 @@ class DualV(TiedToLog):
     class Settings(EvidenceSettings):
         telescope: bool | None = None
 
-    optional = frozenset({"start_features"})
+    optional, needs_normaliser = frozenset({"start_features"}), True
 
     def setup(self, make: Networks) -> None:
         super().setup(make)
@@ -39,11 +39,11 @@ class DualV(TiedToLog):
             )
         values = self.value(batch.features)
         baseline = values.detach()
-        reading, regression, statistics = self.fit(batch, successor, baseline, train_policy)
+        reading, regression, statistics = self.fit(batch, successor, train_policy)
 
         size, alpha = self.evidence.advantage_size, statistics["alpha"]
         if reading.normaliser is None or progress.follows_flow:
-            weights = self.extraction.weighting((self.lower_bound(reading.taken.detach()) - baseline) / alpha)
+            weights = self.extraction.weighting((statistics["backup"] - baseline) / alpha)
             scale = alpha  # so that V's gradient is of the size of its error
         else:  # the same fixed point, E_μ[w] = 1, without the noise of rare actions' large weights
             weights, scale = 1 + (reading.normaliser - baseline) / size, size

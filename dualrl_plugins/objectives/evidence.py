@@ -39,14 +39,14 @@ class Evidence(nn.Module):
         return torch.stack(terms, -1).mean(-2)
 
     def record(self, terms: Tensor, overfit: Tensor) -> None:
-        """Weight decay is the multiplier of a bound, `overfit`, on the gap between the two errors."""
+        """Weight decay is the multiplier of a bound, `overfit`, on `gap`."""
         self.means.lerp_(terms, AVERAGING_RATE)
         self.decay.ascend(self.gap / overfit - 1, DECAY_RATE)
 
     @property
     def gap(self) -> Tensor:
-        """The share of the held-out squared error that the members shed on their own rows."""
-        return 1 - self.means[:, 1:2] / self.means[:, 2:3].clamp(min=1e-30)
+        """The squared error that members shed on their own rows, over the variance of their advantages."""
+        return (self.means[:, 2:3] - self.means[:, 1:2]) / self.means[:, 3:4].clamp(min=1e-30)
 
     @property
     def advantage_size(self) -> Tensor:

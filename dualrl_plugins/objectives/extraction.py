@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from dualrl_plugins.interfaces.objective import Batch
-from dualrl_plugins.losses import Weighting, log_weights, policy_ratios, spread
+from dualrl_plugins.losses import Weighting, beyond_spread, log_weights, policy_ratios, spread
 from dualrl_plugins.objectives.settings import MAX_WEIGHT
 
 if TYPE_CHECKING:
     from dualrl_plugins.objectives.tied import TiedToLog
 
-DISCRETE_ALPHA_SHARE = 0.02  # a rarely logged action needs a ratio in the hundreds to take over
+DISCRETE_ALPHA_SHARE = 0.2  # a seldom logged action needs a large ratio to take over
 
 
 class Reading(NamedTuple):
@@ -36,10 +36,8 @@ class Extraction(ABC):
     alpha_factor = 1.0
 
     @abstractmethod
-    def read(
-        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
-    ) -> Reading:
-        """`values` is V(s), if the objective has one. Advantages and a policy loss are due to `train`."""
+    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+        """Only `taken`, and a normaliser if the owner needs one, are due unless it is to `train` π."""
 
 
 class DiscreteExtraction(Extraction):
@@ -52,13 +50,11 @@ class DiscreteExtraction(Extraction):
             owner.settings.divergence, 2 * owner.actor.size / owner.settings.min_support
         )
 
-    def read(
-        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
-    ) -> Reading:
+    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         critics: Any = owner.critics
         every, features = critics.every(batch.features), batch.features.detach()
         taken = critics.choose(every, batch.actions)
-        if values is None and not train:
+        if not (train or owner.needs_normaliser):
             return Reading(taken)
         with torch.set_grad_enabled(train):
             behaviour = owner.behaviour.forward(features, batch.masks, allow_bfloat16=True)
@@ -88,8 +84,7 @@ class DiscreteExtraction(Extraction):
         supported = habits * (habits >= owner.min_support[..., None] * habits.amax(-1, keepdim=True))
         supported = supported / supported.sum(-1, keepdim=True)
         advantages = every - (every * supported).sum(-1, keepdim=True)
-        margin, mean = owner.standard_errors[..., None] * spread(advantages), advantages.mean(0)
-        proven = mean - mean.clamp(-margin, margin)
+        proven = beyond_spread(advantages, owner.standard_errors[..., None])
         ratios, shift = policy_ratios(proven / alpha[..., None], supported, self.weighting)
         return supported * ratios, alpha * shift
 
@@ -100,14 +95,10 @@ class ContinuousExtraction(Extraction):
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
 
-    def read(
-        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
-    ) -> Reading:
+    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         taken, features = owner.critics(batch.features, batch.actions), batch.features.detach()
-        backups = owner.lower_bound(taken.detach())
-        weights = None if values is None else self.weighting((backups - values) / alpha)
         if not train:
-            return Reading(taken, weights)
+            return Reading(taken)
         behaviour: Any = owner.behaviour.forward(features, allow_bfloat16=True)
         policy: Any = owner.actor.forward(batch.features, allow_bfloat16=True)
         here = policy.mean().detach()
@@ -116,16 +107,15 @@ class ContinuousExtraction(Extraction):
         (slopes,) = torch.autograd.grad(heights.sum(), probes)
         with torch.no_grad():
             habit, width = behaviour.mean(), behaviour.log_std.exp()
-            usual = (heights + (slopes * (habit - here)).sum(-1)).mean(0)
+            usual = heights + (slopes * (habit - here)).sum(-1)
             advantages = (slopes * (batch.actions - habit)).sum(-1)
-            if weights is None:
-                weights = self.weighting((taken.mean(0) - usual) / alpha)
+            # Measured from the critics' own value of μ, since V's error would be taken for an advantage.
+            weights = self.weighting(beyond_spread(taken - usual, owner.standard_errors) / alpha)
+            usual = usual.mean(0)
             step = width * self._climb(owner, slopes * width, alpha)
         if owner.settings.extraction == "reverse_kl":
             drawn = policy.choice(batch.noise)
-            y = (
-                owner.critics(features, drawn, frozen=True).mean(0) - (usual if values is None else values)
-            ) / alpha
+            y = (owner.critics(features, drawn, frozen=True).mean(0) - usual) / alpha
             fit = behaviour.detach().log_prob(drawn) + log_weights(y, self.weighting) + policy.entropy()
         else:
             fit = weights * policy.log_prob(batch.actions + (owner.settings.extraction == "auto") * step)
@@ -138,4 +128,7 @@ class ContinuousExtraction(Extraction):
         mean = slopes.mean(0)
         length, noise = mean.norm(dim=-1).clamp(min=1e-20), spread(slopes).norm(dim=-1)
         proven = (length - owner.standard_errors * noise).clamp(min=0)
-        return mean * ((owner.climb * proven / alpha).minimum(owner.reach) / length)[..., None]
+        return (
+            mean
+            * ((owner.climb * proven / alpha).minimum(owner.reach * owner.reliability) / length)[..., None]
+        )

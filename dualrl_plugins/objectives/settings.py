@@ -27,19 +27,15 @@ class EvidenceSettings(DivergenceSettings):
     standard_errors: float = 1.0
     alpha_share: float = 0.5
     reach: float = 2.0
+    climb: float = 3.0
     min_support: float = 0.002
-    overfit: float = 0.05
+    overfit: float = 0.2
     momentum: float = 0.5
-    climb: float = 1.0
-    pessimism: float = 0.0
-    target_rate: float = 0.05
-    smoothing: float = 0.5
-    max_decay: float = 30.0
 
     def __post_init__(self) -> None:
         for name in ("n_critics", "n_steps", "policy_interval"):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
-        for name in ("standard_errors", "reach"):
+        for name in ("standard_errors", "reach", "climb"):
             check_number(name, getattr(self, name))
         for name in ("alpha_share", "overfit"):
             check_number(name, getattr(self, name), open_low=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dualrl_plugins.interfaces.objective import Batch, Networks, Objective, Rewards, Statistics
-from dualrl_plugins.losses import dual_metrics, spread
+from dualrl_plugins.losses import dual_metrics
 from dualrl_plugins.nn.actors import DiscreteActor
 from dualrl_plugins.nn.distributions import Distribution
 from dualrl_plugins.objectives.evidence import Evidence
@@ -22,7 +22,8 @@ class TiedToLog(Objective):
 
     Settings: Any = EvidenceSettings
     needs = frozenset({"rewards", "next_features", "groups", "weights"})
-    whitens = True
+    whitens, learning_rate = True, 2e-3
+    needs_normaliser = False
     alpha: Tensor
     alpha_share: Tensor
     standard_errors: Tensor
@@ -30,8 +31,6 @@ class TiedToLog(Objective):
     min_support: Tensor
     overfit: Tensor
     reliability: Tensor
-    pessimism: Tensor
-    smoothing: Tensor
     climb: Tensor
 
     def setup(self, make: Networks) -> None:
@@ -40,7 +39,6 @@ class TiedToLog(Objective):
         self.momentum, self.reference_share = settings.momentum, settings.reference_share
         self.critics, self.behaviour = make.critic(settings.n_critics, dueling=True), make.actor()
         self.evidence = Evidence(settings.n_critics)
-        self.evidence.decay.log_bounds = (math.log(1e-2), math.log(settings.max_decay))
         self.register_buffer("reliability", torch.zeros(1, 1))
         self.extraction = (
             DiscreteExtraction if isinstance(self.actor, DiscreteActor) else ContinuousExtraction
@@ -59,19 +57,14 @@ class TiedToLog(Objective):
         share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor)
         return share * self.evidence.advantage_size / self.reliability.clamp(min=MIN_RELIABILITY)
 
-    def lower_bound(self, members: Tensor) -> Tensor:
-        return members.mean(0) - self.pessimism * spread(members)
-
     def entropy_bonus(self, policy: Distribution, alpha: Tensor) -> Tensor | float:
         return 0.0
 
-    def fit(
-        self, batch: Batch, successor: Tensor, values: Tensor | None, train_policy: bool
-    ) -> tuple[Reading, Tensor, Statistics]:
+    def fit(self, batch: Batch, successor: Tensor, train_policy: bool) -> tuple[Reading, Tensor, Statistics]:
         """The critics' reading of `batch`, the loss that regresses them, and the batch's evidence."""
         alpha, successor = self.current_alpha(), successor.detach()
         reading, targets = (
-            self.extraction.read(self, batch, alpha, values, train_policy),
+            self.extraction.read(self, batch, alpha, train_policy),
             batch.rewards + successor,
         )
         errors, held_out = reading.taken - targets, self.evidence.held_out(batch.groups)

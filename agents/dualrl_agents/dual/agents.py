@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, ClassVar
 
+import numpy as np
 from gymnasium.spaces import Box, flatdim
 
 from dualrl_agents.dual.options import TUNING, DualOptions
@@ -101,6 +102,10 @@ class DualAgent(LearnerAgent):
             name: getattr(options, name) for name in (*TUNING, "alpha", "entropy", "telescope", "extraction")
         }
         chosen = {name: value for name, value in given.items() if value not in (None, "auto")}
+        if not (continuous := isinstance(self.action_space, Box)):
+            defaults["reference_share"] = (
+                1.0  # only a Gaussian would average the ways of good and bad episodes
+            )
         chosen = defaults | chosen | {"divergence": self.divergence}
         for cls in classes:
             names = {field.name for field in dataclasses.fields(cls.Settings)} & chosen.keys()
@@ -110,15 +115,21 @@ class DualAgent(LearnerAgent):
         used = {
             name: value for objective in reversed(built) for name, value in vars(objective.settings).items()
         }
-        used.pop("min_support" if isinstance(self.action_space, Box) else "reach", None)
+        for name in ("min_support",) if continuous else ("reach", "climb"):
+            used.pop(name, None)
         idle = {*TUNING, "extraction"} - used.keys()
         options.refuse(*idle, because=f"on {type(self).__name__} with these actions and settings")
         self.settle(**{name: used[name] for name in TUNING if name in used})
         return built
 
-    def _narrow_layers(self) -> dict[str, Any]:
+    def _policy_defaults(self) -> dict[str, Any]:
         """Networks as wide as the spaces call for, since narrow ones make several times the updates."""
         size = flatdim(self.observation_space) + flatdim(self.action_space)
+        rows = None if self.dataset is None else self.dataset.observations
+        if isinstance(self.observation_space, Box) and isinstance(rows, np.ndarray):
+            size -= np.count_nonzero(
+                np.ptp(rows[:: len(rows) // 1000 + 1].astype(float), axis=0) == 0
+            )  # padding
         return {"net_arch": [64, 64] if size <= 8 else [128, 128] if size <= 32 else [256, 256]}
 
     @property
@@ -170,9 +181,6 @@ class DualQ(DualAgent):
             return self.options.tied
         solver = "semi_gradient" if self.options.solver == "auto" else self.options.solver
         return self.dataset is not None and not registry.resolve("solver", solver, DualSolver).follows_flow  # type: ignore[type-abstract]
-
-    def _policy_defaults(self) -> dict[str, Any]:
-        return super()._policy_defaults() if self._is_tied() else self._narrow_layers()
 
     def _network_learner(self) -> NetworkLearner:
         self.settle(tied=self._is_tied())

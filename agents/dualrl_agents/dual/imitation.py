@@ -68,9 +68,6 @@ class ILQ(DualAgent):
         if mixes and any(data.next_observations is None for data in (self.dataset, *others)):  # type: ignore[union-attr]
             raise ValueError("To use other data beside demonstrations, both need next observations.")
 
-    def _policy_defaults(self) -> dict[str, Any]:
-        return self._narrow_layers()
-
     def _setup_learn(self, *arguments: Any) -> Any:
         if self.dataset is None:
             raise ValueError("ILQ learns from demonstrations. Pass them as dataset=.")

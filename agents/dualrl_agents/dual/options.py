@@ -24,12 +24,14 @@ class NetworkTuning:
     """How much of the ensemble's spread an advantage must exceed before it counts. Tables have it too."""
     alpha_share: float | None = None
     """An automatic α, as a share of the typical advantage."""
+    climb: float | None = None
+    """A continuous action moves by this many times σ·slope/α, in the log's standard deviations σ."""
     reach: float | None = None
-    """How far a continuous action may move, in standard deviations of the log's."""
+    """The most that it moves, in σ, when the critics are wholly reliable."""
     min_support: float | None = None
     """A discrete action is barred where the log took it less often than this share of its favourite."""
     overfit: float | None = None
-    """Weight decay grows until critics shed at most this share of their error on their own rows."""
+    """Weight decay grows until what critics memorise is at most this share of the advantages' variance."""
     momentum: float | None = None
     """Adam's first β."""
     target_rate: float | None = None
@@ -38,10 +40,6 @@ class NetworkTuning:
     """The standard deviation of a free Dual-Q*'s continuous actions, as a share of their half range."""
     prior_rows: float | None = None
     """IL-Q*'s policy decays as if a prior were worth this many rows."""
-    climb: float | None = None
-    pessimism: float | None = None
-    smoothing: float | None = None
-    max_decay: float | None = None
 
 
 TUNING = tuple(field.name for field in dataclasses.fields(NetworkTuning))
