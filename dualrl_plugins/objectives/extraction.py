@@ -128,7 +128,5 @@ class ContinuousExtraction(Extraction):
         mean = slopes.mean(0)
         length, noise = mean.norm(dim=-1).clamp(min=1e-20), spread(slopes).norm(dim=-1)
         proven = (length - owner.standard_errors * noise).clamp(min=0)
-        return (
-            mean
-            * ((owner.climb * proven / alpha).minimum(owner.reach * owner.reliability) / length)[..., None]
-        )
+        step = (owner.climb * proven / alpha).minimum(owner.reach * owner.reliability)
+        return mean * (step / length)[..., None]

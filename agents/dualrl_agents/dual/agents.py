@@ -103,9 +103,7 @@ class DualAgent(LearnerAgent):
         }
         chosen = {name: value for name, value in given.items() if value not in (None, "auto")}
         if not (continuous := isinstance(self.action_space, Box)):
-            defaults["reference_share"] = (
-                1.0  # only a Gaussian would average the ways of good and bad episodes
-            )
+            defaults["reference_share"] = 1.0  # only a Gaussian averages good episodes with bad
         chosen = defaults | chosen | {"divergence": self.divergence}
         for cls in classes:
             names = {field.name for field in dataclasses.fields(cls.Settings)} & chosen.keys()
@@ -127,9 +125,8 @@ class DualAgent(LearnerAgent):
         size = flatdim(self.observation_space) + flatdim(self.action_space)
         rows = None if self.dataset is None else self.dataset.observations
         if isinstance(self.observation_space, Box) and isinstance(rows, np.ndarray):
-            size -= np.count_nonzero(
-                np.ptp(rows[:: len(rows) // 1000 + 1].astype(float), axis=0) == 0
-            )  # padding
+            sample = rows[:: len(rows) // 1000 + 1]
+            size -= np.count_nonzero((sample == sample[0]).all(0))  # constant columns call for nothing
         return {"net_arch": [64, 64] if size <= 8 else [128, 128] if size <= 32 else [256, 256]}
 
     @property
