@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -183,6 +184,12 @@ class Objective(nn.Module, ABC):
 
     def finish(self) -> None:
         """Raise if the result of `learn` is not fit to use."""
+
+    def decay(self, parameters: Iterable[Tensor], strength: Tensor) -> None:
+        """Shrink each run's `parameters` at `strength` times the learning rate."""
+        kept = (-strength * self.progress.learning_rate).exp()
+        for parameter in parameters:
+            parameter.view(len(kept), -1).mul_(kept)
 
     @staticmethod
     def follow(target: nn.Module, network: nn.Module, rate: Tensor) -> None:

@@ -70,9 +70,7 @@ class ILQ(Objective):
     def after_step(self, statistics: Statistics) -> None:
         """π's weights decay as a prior worth `prior_rows` would, or it learns a few slips by heart."""
         if self.settings.prior_rows:
-            kept = (-(self.prior_rows / self.progress.rows).clamp(max=1) * self.progress.learning_rate).exp()
-            for weights in self.actor.net.layers:
-                weights.view(len(kept), -1).mul_(kept)
+            self.decay(self.actor.net.layers, (self.prior_rows / self.progress.rows).clamp(max=1))
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
         return dual_metrics(statistics, self.settings.divergence, self.progress.value_unit)

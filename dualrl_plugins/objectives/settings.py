@@ -29,16 +29,15 @@ class EvidenceSettings(DivergenceSettings):
     reach: float = 2.0
     climb: float = 3.0
     min_support: float = 0.002
-    overfit: float = 0.2
+    weight_decay: float = 0.1
     momentum: float = 0.5
 
     def __post_init__(self) -> None:
         for name in ("n_critics", "n_steps", "policy_interval"):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
-        for name in ("standard_errors", "reach", "climb"):
+        for name in ("standard_errors", "reach", "climb", "weight_decay"):
             check_number(name, getattr(self, name))
-        for name in ("alpha_share", "overfit"):
-            check_number(name, getattr(self, name), open_low=True)
+        check_number("alpha_share", self.alpha_share, open_low=True)
         check_number("min_support", self.min_support, 0, 1, open_low=True)
         check_number("momentum", self.momentum, 0, 1)
         if self.reference_share != 1:

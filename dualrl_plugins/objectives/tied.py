@@ -29,7 +29,7 @@ class TiedToLog(Objective):
     standard_errors: Tensor
     reach: Tensor
     min_support: Tensor
-    overfit: Tensor
+    weight_decay: Tensor
     reliability: Tensor
     climb: Tensor
 
@@ -73,29 +73,23 @@ class TiedToLog(Objective):
         if reading.weights is not None:
             statistics["weights"] = reading.weights
         if train_policy:
-            terms = self.evidence.measure(
-                errors.detach(), reading.advantages, targets - reading.usual, held_out
-            )
+            terms = self.evidence.measure(reading.advantages, targets - reading.usual, held_out)
             statistics |= {"evidence": terms, "policy_loss": reading.policy_loss}
         return reading, loss, statistics
 
     def after_step(self, statistics: Statistics) -> None:
         if "evidence" in statistics:
-            evidence, progress = self.evidence, self.progress
-            evidence.record(statistics["evidence"], self.overfit)
-            self.reliability.copy_(evidence.reliability(progress.rows, statistics["backup"].shape[-1]))
-            for network in (self.critics.net, self.behaviour.net)[
-                : 1 + isinstance(self.actor, DiscreteActor)
-            ]:
-                evidence.shrink(network, self.policy_interval * progress.learning_rate)
+            self.evidence.record(statistics["evidence"])
+            self.reliability.copy_(
+                self.evidence.reliability(self.progress.rows, statistics["backup"].shape[-1])
+            )
+            self.decay(self.critics.net.layers[::2], self.policy_interval * self.weight_decay)
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
         found = statistics | {"errors": statistics["backup"] - statistics["value"]}
         return dual_metrics(found, self.settings.divergence, self.progress.value_unit) | {
             "policy_loss": statistics["policy_loss"],
             "reliability": self.reliability,
-            "overfit": self.evidence.gap,
-            "weight_decay": self.evidence.decay.value,
         }
 
     def action_values(self, features: Tensor, actions: Tensor) -> Tensor:

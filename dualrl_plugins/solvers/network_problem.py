@@ -33,13 +33,12 @@ class NetworkProblem(DualProblem):
         self.held_batch: Batch | None = None  # while a graph is recorded
         self._last_good: LastGood | None = None
         self._kept_at = self._verified_at = 0
-        on_gpu = self.optimiser.flat.is_cuda and extractor is None
-        self.graphs = Graphs(self) if on_gpu else None
+        self.graphs: Graphs | None = None
 
     def update(self, solver: DualSolver) -> None:
         if self._last_good is None or self.updates % CHECK_INTERVAL == 0:
             self.check()
-        if self.graphs is not None and solver.capturable:
+        if self.graphs is not None:
             self.graphs.replay(solver, self.feed.get(self.updates))
         else:
             solver.step(self)

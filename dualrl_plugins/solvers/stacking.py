@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from dualrl_plugins.solvers.batches import StackedBatches
+from dualrl_plugins.solvers.graphs import Graphs
 from dualrl_plugins.solvers.network_problem import NetworkProblem
 
 
@@ -36,6 +37,7 @@ class StackedProblem(NetworkProblem):
             stacked.copy_(torch.cat(own))
         self.optimiser.corrections.copy_(first.optimiser.corrections)
         self.updates, self.value_span = first.updates, max(run.value_span for run in runs)
+        self.graphs = first.graphs and Graphs(self)
         numbers = torch.arange(len(runs), device=self.rate.device)
         self._owners = torch.cat(
             [numbers.repeat_interleave(p.numel() // len(runs)) for p in self.trained.values()]

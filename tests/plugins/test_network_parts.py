@@ -38,9 +38,7 @@ def test_reliability_is_the_share_of_a_held_out_claim_that_comes_true(true_share
         claims, noise = torch.randn(2, 1, 256, generator=generator)
         held_out, outcomes = evidence.held_out(torch.arange(256)[None]), true_share * claims + noise
         memorised = claims.where(held_out > 0, outcomes)  # which must count for nothing
-        evidence.record(
-            evidence.measure(outcomes - memorised, memorised, outcomes, held_out), torch.ones(1, 1)
-        )
+        evidence.record(evidence.measure(memorised, outcomes, held_out))
     assert evidence.reliability(torch.full((1, 1), 1e6), 256).item() == pytest.approx(expected, abs=0.05)
     assert evidence.reliability(torch.full((1, 1), 4.0), 256).item() == 0
 

@@ -30,8 +30,8 @@ class NetworkTuning:
     """The most that it moves, in σ, when the critics are wholly reliable."""
     min_support: float | None = None
     """A discrete action is barred where the log took it less often than this share of its favourite."""
-    overfit: float | None = None
-    """Weight decay grows until what critics memorise is at most this share of the advantages' variance."""
+    weight_decay: float | None = None
+    """Of the critics, as a multiple of the learning rate."""
     momentum: float | None = None
     """Adam's first β."""
     target_rate: float | None = None

@@ -36,10 +36,13 @@ class LearnerOptions(Options):
     train_freq: int | None = None
     gradient_steps: int | None = None
     """Online, networks make `gradient_steps` updates for each `train_freq` env steps."""
+    cuda_graphs: bool = False
+    """Whether a GPU replays recorded updates, which saves launching each kernel."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_counts("learning_starts", least=0)
+        self.check_choice("cuda_graphs", False, True)
         self.check_counts("train_freq", "gradient_steps")
 
     @property
@@ -68,6 +71,8 @@ class LearnerAgent(Agent):
         budgets, costs = self.options.budgets, None if self.dataset is None else self.dataset.costs
         if budgets and costs is not None and costs[0].size != len(budgets):
             raise ValueError(f"There are {len(budgets)} budgets for {costs[0].size} costs.")
+        if self.device.type != "cuda" or self.policy.extractor is not None or not self.solver.capturable:
+            self.options.refuse("cuda_graphs", because="off a GPU, with an extractor, or with this solver")
         self.learner = self._make_learner(tabular)
         if not tabular:
             self.settle(policy_kwargs=self.policy_kwargs | {"net_arch": self.policy.net_arch})

@@ -12,6 +12,7 @@ from dualrl_plugins.data.replay import Replay, Transitions, as_tensors, map_leav
 from dualrl_plugins.interfaces.objective import Networks, Objective
 from dualrl_plugins.objectives.budgets import Budgeted
 from dualrl_plugins.solvers.batches import Batches
+from dualrl_plugins.solvers.graphs import Graphs
 from dualrl_plugins.solvers.network_problem import NetworkProblem
 from dualrl_plugins.solvers.scales import Scales
 
@@ -35,6 +36,8 @@ class NetworkLearner:
         self.batches = Batches(replay, self.policy, self.objective, self.scales, agent.batch_size)
         self.batches.seed = int(torch.randint(2**62, ()))
         self.problem = NetworkProblem(self.objective, self.batches, self.policy.extractor)
+        if agent.options.cuda_graphs:
+            self.problem.graphs = Graphs(self.problem)
         rate = agent.options.learning_rate
         self._rate = None if rate is None else Schedule("learning_rate", rate)
         self._owed = 0.0  # updates
