@@ -80,8 +80,13 @@ def test_padding_changes_no_setting(cls):
 
 @pytest.mark.parametrize("cls", [DualV, IQL])
 def test_a_budget_binds_and_is_spent(cls):
-    log = bandit(CHOICES, 1.0 * CHOICES, costs=1.0 * CHOICES * (1 + BEST), initial_observations=STATES)
-    settings = {"return_range": 1.0, "target_rate": 0.2} if cls is IQL else {"alpha": 0.1}
+    rewards = CHOICES + 4 * STATES[:, 1]
+    log = bandit(CHOICES, rewards, costs=1.0 * CHOICES * (1 + BEST), initial_observations=STATES)
+    settings = (
+        {"return_range": 3.0, "inverse_temperature": 30.0, "target_rate": 0.2}
+        if cls is IQL
+        else {"alpha": 0.1}
+    )
     agent = cls("MlpPolicy", dataset=log, budget=0.4, gamma=0.5, **SMALL, **settings).learn(700)
     taken = agent.action_probabilities(STATES)[:, 1]
     assert (taken * (1 + BEST)).mean() == pytest.approx(0.4, abs=0.13)
