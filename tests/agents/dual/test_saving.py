@@ -236,7 +236,7 @@ def test_a_failed_save_leaves_the_old_file(tiny_agent, tmp_path, monkeypatch):
 @pytest.mark.parametrize("suffix", [".pt2", ".onnx"])
 @pytest.mark.parametrize("kind", ["tuple table", "continuous", "image", "dict"])
 def test_an_exported_policy_acts_as_predict_does(tiny_agent, tmp_path, kind, suffix):
-    agent, path = tiny_agent(DualV, kind, learning_rate=0.01).learn(4), tmp_path / f"policy{suffix}"
+    agent, path = tiny_agent(DualV, kind).learn(20), tmp_path / f"policy{suffix}"
     agent.export(path)
     if suffix == ".onnx":
         session = pytest.importorskip("onnxruntime").InferenceSession(path)
