@@ -120,7 +120,7 @@ class ModelBasedAgent(WithModel):
             return self.planner.action_values(observations, actions)
         policy, fitted = self.policy, MDPBatch.of(self.model.reference(optimistic=False))
         backups = fitted.action_values(policy.state_values[None], self.gamma)[0]
-        return backups[policy.index(observations), actions - policy.first_action]
+        return backups[policy.index(observations), policy.columns(actions)]
 
     def posterior_action_values(self, n_samples: int = 100, seed: int | None = 0) -> np.ndarray:
         """Q* in each of `n_samples` MDPs drawn from the posterior, shape (n_samples, S, A). For tables."""
