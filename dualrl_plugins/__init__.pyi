@@ -11,8 +11,13 @@ from .data.fields import DataWarning as DataWarning
 from .data.replay import Transitions as Transitions
 from .divergences.base import Divergence as Divergence
 from .evaluation.episodes import evaluate as evaluate
+from .evaluation.estimate import estimate_gain as estimate_gain
 from .evaluation.estimate import estimate_return as estimate_return
+from .evaluation.interval import GainEstimate as GainEstimate
 from .evaluation.interval import ReturnEstimate as ReturnEstimate
+from .evaluation.settings import EstimatorSettings as EstimatorSettings
+from .fitting.result import FitResult as FitResult
+from .fitting.search import fit as fit
 from .interfaces.model import Context as Context
 from .interfaces.model import Model as Model
 from .interfaces.objective import Batch as Batch

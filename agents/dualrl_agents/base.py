@@ -1,6 +1,7 @@
 """What all agents share: how they are built, used and saved."""
 
 import copy
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,8 +25,10 @@ from dualrl_plugins.core.spaces import SPACES, agree, check_spaces, space_to_jso
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Replay
 from dualrl_plugins.data.schema import Schema
-from dualrl_plugins.evaluation.estimate import check_dataset, estimate_return
+from dualrl_plugins.evaluation.estimate import estimate_return
+from dualrl_plugins.evaluation.fingerprints import imprint
 from dualrl_plugins.evaluation.interval import ReturnEstimate
+from dualrl_plugins.evaluation.question import check_dataset
 from dualrl_plugins.nn.policies import POLICIES, NeuralPolicy
 
 DatasetSource = Dataset | str | os.PathLike[str]
@@ -209,11 +212,8 @@ class Agent(Acting):
         `options` are those of `dualrl_plugins.estimate_return`, such as `deterministic=False`.
         """
         data = check_dataset(self.dataset if dataset is None else dataset)
-        if self.history:
-            view, data = self.stateless(data)
-            return view.estimate_return(data, **options)
-        data = self._as_seen(data)
-        if data.start_observations() is None:
+        data = getattr(data, "source", data).for_model(self, self.env if self.has_env else None)
+        if data.start_observations() is None and not self.history:
             options = {"initial_observations": self.start_observations()} | options
         return estimate_return(self, data, **{"gamma": self.gamma} | options)
 
@@ -239,6 +239,15 @@ class Agent(Acting):
         return to_sb3(
             self, algorithm, env, play_steps, check_count("critic_updates", critic_updates), arguments
         )
+
+    def retrained(self, dataset: Dataset) -> Self:
+        """A new agent with these settings that has learned as long from `dataset`, for cross-fitting."""
+        return checkpoints.twin(self, dataset).learn(self.num_timesteps, log_interval=None)
+
+    @functools.cached_property
+    def imprints(self) -> list[np.ndarray]:
+        """Hashes by which an estimate knows the logs that the agent has learned from."""
+        return [] if self.dataset is None else [imprint(getattr(self.dataset, "source", self.dataset))]
 
     @property
     def config(self) -> dict[str, Any]:

@@ -41,6 +41,7 @@ def save(agent: Agent, location: archive.Location, *, with_data: bool) -> None:
         "settings": stored_settings(agent),
         "counters": {name: getattr(agent, name) for name in COUNTERS},
         "episodes": [{"r": float(info["r"]), "l": int(info["l"])} for info in agent.ep_info_buffer or ()],
+        "imprints": agent.imprints,
         "state": agent._state(),
         "policy": dict(agent.policy.state_dict()),
         "generators": {
@@ -102,6 +103,15 @@ def load[A: "Agent"](
     elif agent.seed is not None and agent.num_timesteps:
         agent.env.seed(agent.seed + agent.num_timesteps)  # or the first episodes would be played again
     return agent
+
+
+def twin[A: "Agent"](agent: A, dataset: Dataset) -> A:
+    """An agent like `agent` that has learned nothing, with `dataset` for its own."""
+    kept = {field.name: getattr(agent.options, field.name) for field in dataclasses.fields(agent.options)}
+    kept |= {name: data for name, data in agent._datasets().items() if data is not None}
+    kept |= {name: getattr(agent, name) for name in (*SPACES, "seed", "device")}
+    kept |= {"dataset": dataset, "_inferred_spaces": agent.inferred_spaces}
+    return _build(type(agent), type(agent.policy).__name__, agent.env if agent.has_env else None, kept, {})
 
 
 def _build[A: "Agent"](cls: type[A], policy: str, env: Any, kept: dict[str, Any], given: dict[str, Any]) -> A:
@@ -166,6 +176,8 @@ def _restore(agent: Agent, saved: dict[str, Any]) -> None:
     for name in COUNTERS:
         setattr(agent, name, saved["counters"][name])
     agent.ep_info_buffer = deque(saved["episodes"], maxlen=agent._stats_window_size)
+    known = [*saved.get("imprints", ()), *agent.imprints]
+    agent.imprints = list({one.tobytes(): one for one in known}.values())
     agent.ep_success_buffer = deque(maxlen=agent._stats_window_size)
     if saved["data"].get("collected"):
         agent.replay.add(Transitions(**saved["data"]["collected"]))

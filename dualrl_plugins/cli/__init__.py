@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dualrl_plugins.cli import data, experiments, models, plugins, predict
+from dualrl_plugins.cli import data, experiments, fit, models, plugins, predict
 from dualrl_plugins.cli.output import describe_error, show_warning
 from dualrl_plugins.runs.process import collect_garbage_seldom
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(experiments.demo)
+app.command()(fit.fit)
 app.command(context_settings={"ignore_unknown_options": True})(experiments.train)
 app.command()(experiments.sweep)
 app.command()(models.evaluate)

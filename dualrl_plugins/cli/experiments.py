@@ -17,11 +17,11 @@ Metrics = Annotated[
 
 
 def demo(
-    out: Annotated[Path, Option(metavar="DIR", help="The folder for the figures.")] = Path("runs/demo"),
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the results.")] = Path("runs/demo"),
     seed: Seed = 0,
 ) -> None:
-    """Run the tabular experiments: two tables and five figures."""
-    from dualrl_plugins.cli import demo
+    """Fit a policy to a small log and report on it, and run the tabular experiments."""
+    from dualrl_plugins.cli import demo, demo_log
     from dualrl_plugins.core.progress import ProgressBar
 
     out = out.expanduser()
@@ -34,7 +34,8 @@ def demo(
     print_table(cars)
     print(f"\nN-chain: the interquartile mean of {demo.N_SEEDS} seeds, with its 95% interval\n")
     print_table(chains)
-    print(f"\nThe figures are in {out}")
+    print(f"\nWatering fields, from a log\n\n{demo_log.watering(out, seed)}")
+    print(f"\nThe figures and report.html are in {out}")
 
 
 def train(

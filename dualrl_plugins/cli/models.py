@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from dualrl_plugins.cli.data import Ends, OneStep, read_log
 from dualrl_plugins.cli.options import Columns, Env, EnvArgs, SavedModel, Seed
 from dualrl_plugins.cli.output import print_table, watched
 
@@ -21,6 +22,8 @@ def evaluate(
         Option(metavar="DATA", help="Estimate the discounted return from this log, and run nothing."),
     ] = None,
     columns: Columns = None,
+    one_step: OneStep = False,
+    ends: Ends = None,
     episodes: Annotated[int, Option(metavar="N", help="How many episodes to run.")] = 100,
     max_steps: Annotated[
         int | None, Option(metavar="N", help="Cut episodes here. By default the time limit, or else 10,000.")
@@ -35,17 +38,16 @@ def evaluate(
     The env is by default the one where it learned. A policy for a binned env also runs in the continuous one.
     """
     from dualrl_plugins.core.environments import describe_env
-    from dualrl_plugins.data.dataset import Dataset
     from dualrl_plugins.evaluation import episodes as evaluation
     from dualrl_plugins.runs.saved import env_for, load_model
-    from dualrl_plugins.runs.settings import parse_columns, parse_pairs
+    from dualrl_plugins.runs.settings import parse_pairs
 
     model = load_model(path)
     model.set_random_seed(seed)
     arguments = parse_pairs(env_args or [])
     if dataset is not None:
         with env_for(path, model, env, arguments) if env or model.env_id else nullcontext() as home:
-            data = Dataset.load(dataset, home, parse_columns(columns or []) or None)
+            data = read_log(dataset, columns, one_step, ends, home, like=getattr(model, "schema", None))
             print_table(list(_logged_facts(model, data, home, stochastic, seed).items()))
         return
     with env_for(path, model, env, arguments) as world:
@@ -67,19 +69,24 @@ def evaluate(
 
 
 def _logged_facts(model: Any, data: Any, env: Any, stochastic: bool, seed: int) -> dict[str, str]:
-    from dualrl_plugins.evaluation.estimate import estimate_return
+    from dualrl_plugins.evaluation.estimate import weigh
+    from dualrl_plugins.evaluation.question import Question
 
-    starts = data.start_observations()
-    if starts is None and env is not None:
+    starts = None
+    if data.start_observations() is None and env is not None:
         starts = [env.reset(seed=None if draw else seed)[0] for draw in range(N_STARTS)]
-    estimate = estimate_return(
-        model, data, model.gamma, deterministic=not stochastic, initial_observations=starts, seed=seed
+    evidence = weigh(
+        model, data, Question(model.gamma, not stochastic, initial_observations=starts, seed=seed)
     )
-    return {
-        "Data": f"{len(data):,} steps",
-        "Policy": "sampled" if stochastic else "deterministic",
-        "Discount": f"{model.gamma:g}, with no time limit",
-    } | estimate.facts()
+    return (
+        {
+            "Data": f"{len(data):,} steps",
+            "Policy": "sampled" if stochastic else "deterministic",
+            "Discount": f"{model.gamma:g}, with no time limit",
+        }
+        | evidence.worth.facts()
+        | evidence.gain.facts()
+    )
 
 
 def export(

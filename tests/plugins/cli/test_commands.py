@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from dualrl_plugins import Dataset, load_model
-from dualrl_plugins.cli import demo
+from dualrl_plugins import Dataset, fit, load_model
+from dualrl_plugins.cli import demo, demo_log
 from dualrl_plugins.runs.folder import RunFolder
 
 LAKE = "--env FrozenLake-v1 --env-arg is_slippery=false"
@@ -155,7 +155,11 @@ def test_bad_input_gets_one_line_and_leaves_nothing(dualrl, command, cause):
 def test_the_demo_prints_returns_near_the_optimum_and_draws_five_figures(dualrl, monkeypatch):
     for name, value in {"N_SEEDS": 1, "N_EPISODES": 3, "N_POINTS": 4, "CHAIN_STEPS": {8: 600}}.items():
         monkeypatch.setattr(demo, name, value)
+    monkeypatch.setattr(demo_log, "N_FIELDS", 10)
+    monkeypatch.setattr(demo_log, "N_TRUE_FIELDS", 10)
+    monkeypatch.setattr(demo_log, "fit", lambda log, *_, **__: fit(log, candidates=[], updates=5))
     done = dualrl("demo --out figures")
+    assert "The true gain is" in done.out and "3 mm" in Path("figures/report.html").read_text()
     rows = [line.split()[-3:] for line in done.out.splitlines() if "*" in line]
     assert len(rows) == 3 and all(1.03 * float(best) < float(exact) <= float(best) for exact, best, _ in rows)
     drawn = {path.stem for path in Path("figures").glob("*.png")}

@@ -8,7 +8,8 @@ from scipy import stats
 from stable_baselines3 import DQN, PPO
 
 from dualrl_agents import DualV
-from dualrl_plugins import Dataset, TabularMDP, estimate_return, solve
+from dualrl_plugins import Dataset, TabularMDP, estimate_gain, estimate_return, solve
+from dualrl_plugins.evaluation.fingerprints import imprint, seen_share
 from dualrl_plugins.evaluation.interval import margin
 
 LAKE = gym.make("FrozenLake-v1")
@@ -145,15 +146,95 @@ def test_an_agent_uses_its_own_discount_data_and_starts(log):
         DualV("TabularPolicy", LAKE).estimate_return()
 
 
+def lottery(seed, size=400):
+    """Twenty states and five actions, all of which win half the time."""
+    rng = np.random.default_rng(seed)
+    spaces = {"observation_space": gym.spaces.Discrete(20), "action_space": gym.spaces.Discrete(5)}
+    draws = rng.integers(20, size=size), rng.integers(5, size=size), rng.random(size)
+    return Dataset(*draws, terminations=np.ones(size, bool), **spaces)
+
+
+class Greedy:
+    """Takes the action with the best mean reward in its data, however thin."""
+
+    num_timesteps = 1
+
+    def __init__(self, dataset):
+        self.dataset, sums, counts = dataset, np.zeros((20, 5)), np.full((20, 5), 1e-9)
+        np.add.at(sums, (dataset.observations, dataset.actions), dataset.rewards)
+        np.add.at(counts, (dataset.observations, dataset.actions), 1)
+        self.imprints, self.best = [imprint(dataset)], (sums / counts).argmax(1)
+
+    def predict(self, observations, deterministic):
+        return self.best[observations], None
+
+    def retrained(self, dataset):
+        return Greedy(dataset)
+
+
+def test_luck_in_an_agents_own_rows_is_taken_off():
+    logs = [lottery(seed, 2000) for seed in range(8)]
+    naive = [estimate_gain(Greedy(data).best.__getitem__, data) for data in logs]
+    assert all(gain.verdict == "better" for gain in naive)
+    corrected = [estimate_gain(Greedy(data), data) for data in logs]
+    assert all(gain.verdict == "unclear" for gain in corrected)
+    assert abs(np.mean([gain.value for gain in corrected])) < np.mean([gain.value for gain in naive]) / 2
+
+
+def test_an_agent_is_cross_fitted_on_its_own_rows_alone(monkeypatch, tmp_path):
+    train, held_out = lottery(0).split(0.5)
+    agent, sizes, retrained = DualV("TabularPolicy", dataset=train).learn(1), [], DualV.retrained
+    monkeypatch.setattr(
+        DualV, "retrained", lambda self, data: sizes.append(len(data)) or retrained(self, data)
+    )
+    agent.estimate_return(held_out)
+    assert not sizes
+    agent.estimate_return()
+    agent.save(tmp_path / "agent.zip")
+    DualV.load(tmp_path / "agent.zip").estimate_return(train)
+    assert sizes == [100] * 4
+
+
+def test_shared_episodes_are_told_from_those_that_match_by_chance():
+    whole = Dataset.collect("Taxi-v4", n_steps=4000)
+    part, rest = whole.split(0.25)
+    assert [seen_share(data, imprint(part)) for data in (whole, part, rest)] == [0.25, 1, 0]
+    part, rest = Dataset.collect(LAKE, n_steps=20_000).split(0.5)
+    assert seen_share(rest, imprint(part)) == 0
+
+
+def test_the_gain_is_paired_and_holds_the_truth():
+    uniform = np.full((16, 4), 0.25)
+    data = Dataset.collect(LAKE, n_steps=20_000)
+    usual = MDP.expected_return(uniform, 0.99)
+    gain = estimate_gain(BEST, data)
+    assert gain.verdict == "better" and gain.low < MDP.expected_return(BEST, 0.99) - usual < gain.high
+    assert gain.baseline == pytest.approx(usual, rel=0.3)
+    same, alone = estimate_gain(uniform, data), estimate_return(uniform, data)
+    assert same.verdict == "unclear" and same.high - same.low < (alone.high - alone.low) / 2
+
+
+def test_functions_are_valued_as_their_tables(log):
+    rng, actions = np.random.default_rng(0), BEST.argmax(1)
+    assert estimate_return(actions.__getitem__, log) == estimate_return(np.eye(4)[actions], log)
+    drawn = estimate_return(lambda states: rng.integers(4, size=len(states)), log)
+    assert drawn.value == pytest.approx(estimate_return(np.full((16, 4), 0.25), log).value, rel=0.05)
+    assert estimate_return(lambda states: states * 0 + 7, log).coverage == 0
+
+
+def test_no_discount_gives_the_chance_of_the_goal(log):
+    estimate = estimate_return(np.eye(4)[BEST.argmax(1)], log, 1)
+    assert estimate.low < 14 / 17 < estimate.high < estimate.low + 0.2
+
+
 def test_the_command(dualrl, log):
     rebuilt(log, initial_observations=None).save("log.npz")
-    agent = DualV("TabularPolicy", dataset=log).learn(1)
+    agent = DualV("TabularPolicy", dataset=Dataset.uniform(LAKE, 5000, seed=1)).learn(1)
     agent.save("agent.zip")
     assert "start states" in dualrl("evaluate agent.zip --dataset log.npz").err
     printed = dualrl("evaluate agent.zip --dataset log.npz --env FrozenLake-v1").out
-    assert (
-        f"Estimated return  {agent.estimate_return().value:.6g}\n" in printed and "deterministic" in printed
-    )
+    assert f"Estimated return {agent.estimate_return(log).value:.6g} " in " ".join(printed.split())
+    assert "deterministic" in printed and "better" in printed
 
 
 @pytest.mark.parametrize(
@@ -167,7 +248,7 @@ def test_the_command(dualrl, log):
         ({}, {"policy": BEST[:8]}, "observations, row"),
         ({"observation_space": LAKE.observation_space}, {"policy": BEST[:8]}, r"shape \(16, 4\)"),
         ({}, {"policy": "agent.zip"}, "a model with `predict`"),
-        ({}, {"gamma": 1}, "gamma"),
+        ({}, {"gamma": 1.5}, "gamma"),
         ({}, {"reward_range": (1, 0)}, "reward_range"),
         ({}, {"reward_range": (0, 0.5)}, "reward_range"),
     ],

@@ -1,0 +1,185 @@
+"""The jobs of value_from_logs.py. Each returns one row of results. The suite must be on the path."""
+
+import functools
+import time
+
+import gymnasium
+import locomotion
+import numpy as np
+import sepsis
+import sims
+
+from dualrl_agents import BC, IQL, DualV
+from dualrl_plugins import Dataset, evaluate, fit
+from dualrl_plugins.evaluation.estimate import weigh
+from dualrl_plugins.evaluation.question import Question
+
+GAMMA = 0.99
+SIMS = {
+    "Inventory": sims.Inventory(),
+    "Battery": sims.Battery(),
+    "Dispatch": sims.Dispatch(),
+    "Pricing": sims.Pricing(),
+    "Maintenance(1)": sims.Maintenance(1),
+    "Maintenance(8)": sims.Maintenance(8),
+}
+
+
+def order_up_to(level):
+    return lambda obs, rng: np.clip(level - obs[:, 0] - obs[:, 1], 0, 15).astype(int)
+
+
+def always(action):
+    return lambda obs, rng: np.tile(action, (len(obs), 1)) if np.ndim(action) else np.full(len(obs), action)
+
+
+def lean(gain, shift):
+    return lambda obs, rng: np.tanh(gain * (0.2 - obs[:, 3:4]) + 0.6 * (0.5 - obs[:, :1]) + shift)
+
+
+OVERHAULS = {
+    "never": always(0),
+    "eager": lambda obs, rng: obs[:, 0] > 0.5,
+    "late": lambda obs, rng: obs[:, 0] > 1.7,
+}
+RULES = {
+    "Inventory": {f"up to {level}": order_up_to(level) for level in (10, 16, 24)}
+    | {"never": always(0), "ten": always(10), "random": lambda obs, rng: rng.integers(0, 16, len(obs))},
+    "Battery": {
+        "idle": always([0.0]),
+        "keener": lean(3.6, 0),
+        "milder": lean(2.5, 0),
+        "fuller": lean(3, 0.08),
+    },
+    "Dispatch": {
+        "first free": lambda obs, rng: sims.Dispatch.legal(obs).argmax(1),
+        "random": lambda obs, rng: (rng.random((len(obs), 7)) * sims.Dispatch.legal(obs)).argmax(1),
+        "turn away": always(6),
+        "illegal": always(0),
+    },
+    "Pricing": {"usual": always([1, 1, 1]), "cheap": always([0, 0, 0]), "dear": always([4, 4, 4])},
+    "Maintenance(1)": OVERHAULS,
+    "Maintenance(8)": OVERHAULS,
+}
+
+
+def policies(task):
+    return ["logging", "reference", "learned", *RULES[task]]
+
+
+def log_of(sim, rows, seed):
+    return Dataset(**sims.make_log(sim, rows // sim.horizon, seed=seed), action_space=sim.action_space)
+
+
+@functools.cache
+def policy_and_truth(task, name):
+    sim, rng = SIMS[task], np.random.default_rng(0)
+    if name == "learned":  # from a log of its own
+        model = IQL("MlpPolicy", dataset=log_of(sim, 10_000, 999), seed=0).learn(1000)
+        rule = lambda obs, rng: model.predict(obs, deterministic=True)[0]  # noqa: E731
+    else:
+        rules = {"logging": sim.logging_policy, "reference": lambda obs, rng: sim.reference_policy(obs)}
+        rule = (rules | RULES[task])[name]
+    policy = functools.partial(rule, rng=rng)
+    return policy, sims.true_value(sim, lambda obs: policy(obs) * 1, n=400 if name == "learned" else 1000)
+
+
+def measured(policy, data, **options):
+    began = time.process_time()
+    evidence = weigh(policy, data, Question(**options))
+    gain = {f"gain_{name}": getattr(evidence.gain, name) for name in ("value", "low", "high", "verdict")}
+    return vars(evidence.worth) | gain | {"seconds": time.process_time() - began}
+
+
+def pair(task, name, rows, seed):
+    (policy, truth), (_, usual) = policy_and_truth(task, name), policy_and_truth(task, "logging")
+    row = measured(policy, log_of(SIMS[task], rows, seed), seed=seed)
+    return row | {"truth": truth.value, "true_gain": 0.0 if name == "logging" else truth.value - usual.value}
+
+
+@functools.lru_cache(1)
+def checkpoints_log(task, seed):
+    return Dataset.concatenate(
+        locomotion.collect(task, index, 9000, 100 * seed + index) for index in range(11)
+    )
+
+
+def discounted_return(task, policy, episodes=16, steps=450):
+    envs = [gymnasium.make(locomotion.TASKS[task][0]).unwrapped for _ in range(episodes)]
+    observations = np.array([env.reset(seed=10_000 + index)[0] for index, env in enumerate(envs)])
+    total, alive = 0.0, np.ones(episodes, bool)
+    for step in range(steps):
+        actions = policy(observations)
+        for index in np.flatnonzero(alive):
+            observations[index], reward, ended, *_ = envs[index].step(actions[index])
+            total, alive[index] = total + GAMMA**step * reward, not ended
+    return total / episodes
+
+
+def checkpoint(task, index, seed):
+    policy = locomotion.checkpoint(task, index, np.random.default_rng(seed))
+    return measured(policy, checkpoints_log(task, seed), seed=seed) | {
+        "truth": discounted_return(task, policy)
+    }
+
+
+def sepsis_stays(stays, seed):
+    """An agent judged on the very stays that it learned from."""
+    data = sepsis.log(stays, seed)
+    agent = DualV("TabularPolicy", dataset=data, gamma=0.999, seed=seed).learn(1)
+    actions = agent.predict(np.arange(sepsis.STATES), deterministic=True)[0]
+    truth = sepsis.mdp().expected_return(np.eye(sepsis.ACTIONS)[actions], 0.999)
+    return measured(agent, data, gamma=0.999, seed=seed) | {"truth": truth}
+
+
+def timed_fit(data, seed):
+    began = time.process_time()
+    result = fit(data, seed=seed)
+    row = {"chosen": result.chosen.name, "seconds": time.process_time() - began}
+    return result, row | {
+        f"gain_{name}": getattr(result.gain, name) for name in ("value", "low", "high", "verdict")
+    }
+
+
+def idle_log(rows, columns, seed, length=50):
+    """Actions move neither states nor rewards."""
+    rng = np.random.default_rng(seed)
+    states = rng.normal(size=(rows // length, length + 1, columns))
+    for step in range(length):
+        states[:, step + 1] = 0.9 * states[:, step] + 0.436 * states[:, step + 1]
+    here, after = (part.reshape(-1, columns).astype(np.float32) for part in (states[:, :-1], states[:, 1:]))
+    actions = rng.integers(3, size=rows) if seed % 2 else rng.uniform(-1, 1, (rows, 2)).astype(np.float32)
+    rewards = here[:, 0] + rng.normal(size=rows)
+    return Dataset(here, actions, rewards, after, truncations=np.arange(rows) % length == length - 1)
+
+
+def no_effect(rows, seed):
+    return timed_fit(idle_log(rows, 4, seed), seed)[1]
+
+
+def timing(what):
+    data = idle_log(100_000, 20, 0)
+    return timed_fit(data, 0)[1] if what == "fit" else measured(lambda obs: np.tanh(obs[:, :2]), data)
+
+
+def fit_business(task, seed):
+    sim = SIMS[task]
+    result, row = timed_fit(log_of(sim, 30_000, seed), seed)
+    truth = sims.true_value(sim, lambda obs: result.model.predict(obs, deterministic=True)[0]).value
+    return row | {"true_gain": truth - policy_and_truth(task, "logging")[1].value}
+
+
+def fit_locomotion(task, kind, method, seed):
+    env, worst, best, *_ = locomotion.TASKS[task]
+    data, row = locomotion_logs(task)[kind], {}
+    if method == "fit":
+        result, row = timed_fit(data, seed)
+        model = result.model
+    else:
+        model = {"BC": BC, "DualV": DualV}[method]("MlpPolicy", dataset=data, seed=seed).learn(20_000)
+    return row | {
+        "score": 100 * (evaluate(model, env, 10, seed=seed).returns.mean() - worst) / (best - worst)
+    }
+
+
+locomotion_logs = functools.lru_cache(1)(locomotion.datasets)

@@ -1,0 +1,60 @@
+"""Finds the episodes in a log that the policy itself could have produced, as in a log of an A/B test."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dualrl_plugins.evaluation.steps import Steps
+
+DRAWS = 4
+OPENING = 30  # steps. Sorting episodes by anything later would sort them by how they went
+MIN_EPISODES, MIN_LENGTH = 4, 10
+FOREIGN, SAME, SAME_IN_MANY_TESTS = 3.0, 4.0, 5.0  # standard errors
+N_WAVES = 32
+
+
+def find_own_episodes(steps: Steps, logged: Tensor, draws: Sequence[Tensor]) -> np.ndarray | None:
+    """Flags those episodes, given `DRAWS` draws of the policy's action at each row. None if in any doubt."""
+    if steps.starts.rows is None or len(steps) < MIN_LENGTH * len(steps.lengths):
+        return None
+    first, second, third, fourth = draws
+
+    def distance(actions: Tensor) -> Tensor:
+        return (actions - first).norm(dim=1) + (actions - second).norm(dim=1)
+
+    def excess(actions: Tensor) -> np.ndarray:
+        """From -1 to 1, with a mean of 0 for the policy's own actions."""
+        theirs, ours = distance(actions), distance(third)
+        return ((theirs - ours) / (theirs + ours + 1e-2)).double().numpy()
+
+    found, chance = excess(logged), float(np.square(excess(fourth)).mean() + 1e-6)
+    opening = steps.elapsed < OPENING
+    sums = np.bincount(steps.episodes, found * opening)
+    own = sums <= FOREIGN * np.sqrt(chance * np.minimum(steps.lengths, OPENING))
+    later = found[own[steps.episodes] & ~opening]
+    if own.sum() < MIN_EPISODES or len(later) < own.sum() * MIN_LENGTH:
+        return None
+    if abs(later.sum()) > SAME * np.sqrt(chance * len(later)):
+        return None
+    rows = torch.from_numpy(own[steps.episodes] & ~opening)
+    if _tells_apart(steps.states[rows], logged[rows], third[rows]):
+        return None
+    # A log that used the policy only from certain starts says nothing of the others.
+    starts = steps.start_states
+    drift = (starts[torch.from_numpy(own)].mean(0) - starts.mean(0)).abs() * own.sum() ** 0.5
+    return own if (drift <= SAME * (~own).mean() ** 0.5 * starts.std(0) + 1e-4).all() else None
+
+
+def _tells_apart(states: Tensor, logged: Tensor, drawn: Tensor) -> bool:
+    """Whether the two kinds of action differ in mean or in spread, along some function of the state.
+
+    Distance alone would take any log for the work of a policy that acts at random.
+    """
+    angles = states @ torch.randn(states.shape[1], N_WAVES) / states.shape[1] ** 0.5
+    probes = torch.cat([states, (angles + torch.arange(N_WAVES)).cos()], 1)
+    probes = torch.cat([torch.ones(len(states), 1), probes - probes.mean(0)], 1)
+    gaps = torch.cat([logged - drawn, logged.square() - drawn.square()], 1)
+    spreads = (probes.square().T @ gaps.square() + 1e-6 * len(states)).sqrt()
+    return bool(((probes.T @ gaps).abs() > SAME_IN_MANY_TESTS * spreads).any())

@@ -1,0 +1,170 @@
+import html.parser
+import time
+
+import numpy as np
+import pytest
+
+import dualrl_plugins
+from dualrl_agents import BC, IQL
+from dualrl_plugins import Dataset, EstimatorSettings, GainEstimate, Logger, ReturnEstimate, fit, load_model
+from dualrl_plugins.evaluation import question
+from dualrl_plugins.evaluation.interval import Evidence
+from dualrl_plugins.fitting.candidates import Candidate, choose
+from dualrl_plugins.fitting.departures import find_departures
+
+SMALL = {"policy_kwargs": {"net_arch": [16]}, "learning_rate": 0.02, "batch_size": 64}
+QUICK = {"candidates": [("iql", SMALL)], "updates": 100}
+
+
+@pytest.fixture(autouse=True)
+def quick_estimates(monkeypatch):
+    settings = EstimatorSettings(
+        width=16, batch_size=64, min_updates=60, max_updates=60, rounds=3, learning_rate=0.03
+    )
+    monkeypatch.setattr(question, "EstimatorSettings", lambda: settings)
+
+
+def offers(effect=1.0, size=2000):
+    """An offer pays where the second column is positive, and loses elsewhere. The log seldom makes one."""
+    rng = np.random.default_rng(0)
+    seen, actions = rng.normal(size=(size, 3)), (rng.random(size) < 0.25).astype(int)
+    rewards = effect * actions * np.sign(seen[:, 1]) + rng.normal(0, 0.3, size)
+    return Dataset(seen, actions, rewards, terminations=np.ones(size, bool), costs=actions)
+
+
+def test_a_better_policy_is_found_saved_and_reported(tmp_path):
+    class Rows(Logger):
+        def log(self, metrics, step):
+            rows.append(metrics)
+
+    rows, probes = [], np.random.default_rng(1).normal(size=(2000, 3))
+    result = fit(offers(), **QUICK, logger=Rows())
+    result.save(tmp_path)
+    truth = np.mean(load_model(tmp_path).predict(probes, deterministic=True)[0] * np.sign(probes[:, 1]))
+    assert result.gain.verdict == "better" and result.gain.low < truth < result.gain.high and truth > 0.4
+    assert [one.name for one in result.candidates] == ["bc", "iql"] and rows[-1][
+        "fit/gain"
+    ] == result.gain.value
+    assert not np.isin(result.held_out.rewards, result.model.dataset.rewards).any()
+    page = (tmp_path / "report.html").read_text()
+    assert (
+        result.summary in page and "<caption>observation 1</caption>" in page and "Nothing unlogged" in page
+    )
+
+    found = find_departures(result.model, result.training, result.held_out, True)
+    assert found.departs.mean() == pytest.approx(0.5, abs=0.06) and found.columns[0].name == "observation 1"
+    offering = found.departs & (found.chosen == 1)
+    assert np.median(found.backing[offering]) == pytest.approx(0.25 * found.neighbours, rel=0.25)
+
+
+def test_the_report_speaks_in_the_tables_own_words(tmp_path):
+    log = offers()
+    table = {
+        "<b>tier": np.where(log.observations[:, 1] > 0, "<i>gold", "plain"),
+        "age": log.observations[:, 0],
+    }
+    table |= {"action": np.where(log.actions, "<u>offer", "wait"), "reward": log.rewards}
+    fit(Dataset.from_frame(table, columns={"observations": ["<b>tier", "age"]}, one_step=True), **QUICK).save(
+        tmp_path
+    )
+    page = (tmp_path / "report.html").read_text()
+    for text in ("<b>tier", "<i>gold", "<u>offer"):
+        assert text not in page and html.escape(text) in page
+
+
+def test_without_evidence_the_clone_is_returned():
+    result = fit(offers(effect=0), **QUICK)
+    assert type(result.model) is BC and result.gain.verdict == "unclear" and "no evidence" in result.summary
+
+
+def judged(value, noise=1.0, cost=None):
+    gain = GainEstimate(value, value - 1.96 * noise, value + 1.96 * noise, 0.0, 1.0)
+    costs = () if cost is None else (ReturnEstimate(cost, cost, cost, 1.0),)
+    return Candidate(str(value), evidence=Evidence(None, gain, noise), costs=costs)
+
+
+def test_the_winners_gain_is_cleared_of_luck():
+    """Five equals, each truly worth 10. The best of them looks like 11.16."""
+    draws = 10 + np.random.default_rng(0).standard_normal((300, 5))
+    gains = [choose([judged(0), *map(judged, row)], ())[1] for row in draws]
+    assert np.mean([gain.value for gain in gains]) < 10 + (draws.max(1).mean() - 10) / 3
+    assert np.mean([gain.low < 10 < gain.high for gain in gains]) > 0.95
+    assert choose([judged(0), judged(30)], ())[1].value == pytest.approx(30)
+
+
+@pytest.mark.parametrize(
+    ("others", "clone_cost", "winner"),
+    [
+        ([judged(9, cost=2), judged(5, cost=1)], 1, "5"),
+        ([judged(9, noise=5, cost=1), judged(4, cost=1)], 1, "4"),
+        ([judged(1, cost=1)], 1, "0"),
+        ([judged(-3, cost=1)], 2, "-3"),
+        ([judged(9, cost=3)], 2, "0"),
+    ],
+)
+def test_the_choice_weighs_doubt_and_budgets(others, clone_cost, winner):
+    assert choose([judged(0, cost=clone_cost), *others], (1.5,))[0].name == winner
+
+
+def test_costs_are_estimated_and_a_failed_candidate_stays_text(tmp_path):
+    class Tags(html.parser.HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.add(tag)
+
+    tags = set()
+    with pytest.warns(UserWarning, match="left out"):
+        result = fit(offers(), budget=0.1, updates=100, candidates=[("dual-v", {"divergence": "<script>"})])
+    assert result.chosen.costs[0].value == pytest.approx(0.25, abs=0.05) and not result.deterministic
+    result.save(tmp_path)
+    Tags().feed(page := (tmp_path / "report.html").read_text())
+    assert "Over budget" in page and "&lt;script&gt;" in page and "svg" in tags
+    assert not tags & {"script", "link", "img"}
+
+
+@pytest.mark.parametrize("agent", [BC, IQL])
+def test_ctrl_c_gives_the_best_so_far(monkeypatch, agent):
+    train = agent._train
+
+    def interrupted(self):
+        if self.num_timesteps >= 5:
+            raise KeyboardInterrupt
+        return train(self)
+
+    monkeypatch.setattr(agent, "_train", interrupted)
+    result = fit(offers(size=300), **QUICK | {"updates": 10})
+    assert result.interrupted and result.is_clone and "interrupted" in result.candidates[1].problem
+
+
+def test_a_time_limit_cuts_the_updates():
+    began = time.monotonic()
+    result = fit(offers(size=300), candidates=["iql"], updates=10**7, time_limit=1)
+    assert 0 < result.model.num_timesteps < 10**5 and time.monotonic() - began < 20
+
+
+def test_tables_get_the_exact_solver():
+    result = fit(Dataset.collect("FrozenLake-v1", n_steps=20_000), candidates=["dual-v"], updates=20)
+    assert isinstance(result.model.policy, dualrl_plugins.TabularPolicy) and result.gain.verdict == "better"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"candidates": ["iqq"]}, "iqq"),
+        ({"budget": [1, 2]}, "2 budgets for the log's 1"),
+        ({"held_out": 0}, "held_out"),
+        ({"time_limit": -1}, "time_limit"),
+        ({"dataset": offers(size=3)}, "at least"),
+        ({"dataset": "log.csv"}, "Dataset.load"),
+    ],
+)
+def test_bad_input_is_named(options, cause):
+    with pytest.raises(ValueError, match=cause):
+        fit(**{"dataset": offers(size=50)} | options)
+
+
+def test_the_command(dualrl, tmp_path):
+    offers(size=300).save("log.npz")
+    printed = dualrl("fit log.npz --out fitted --updates 5 --candidate iql").out
+    assert "iql" in printed and "95% interval" in printed and load_model("fitted").num_timesteps == 5
+    assert "--overwrite" in dualrl("fit log.npz --out fitted").err
+    assert "Verdict" in dualrl("evaluate fitted --dataset log.npz").out
