@@ -131,5 +131,6 @@ def _odd_episodes(dataset: Dataset) -> Iterator[str]:
     if breaks := np.count_nonzero(~(dataset.terminations | dataset.truncations)[ends[:-1]]):
         yield f"At {breaks:,} rows with no flag, the following row does not start from the next observation."
     at_longest = np.count_nonzero(dataset.terminations[ends] & (lengths == lengths.max()))
-    if lengths.max() > 1 and at_longest >= max(3, 0.05 * len(ends)):
+    marks_time_outs = dataset.truncations[ends[:-1]].any()
+    if lengths.max() > 1 and at_longest >= max(3, 0.05 * len(ends)) and not marks_time_outs:
         yield f"{at_longest:,} episodes terminate at exactly step {lengths.max():,}. Are those time-outs?"
