@@ -4,6 +4,7 @@ A page's blocks run in order, in one namespace and an empty folder: ```python as
 the lines that start with `dualrl`. A ```toml block is parsed, and saved if it opens with `# NAME.toml`.
 """
 
+import pkgutil
 import re
 import shlex
 import tomllib
@@ -83,6 +84,20 @@ def test_samples_run(page, empty_folder):
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "examples/README.md"], ids=name_of)
 def test_links_resolve(page):
     assert not list(broken_links(page))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "dualrl_plugins.testing:check_agent",
+        "dualrl_plugins.models.dirichlet:Dirichlet",
+        "dualrl_plugins.data.summary:summarize",
+        "dualrl_plugins.sweeps.results:Results",
+        "dualrl_agents.zoo:register",
+    ],
+)
+def test_documented_deep_paths_import(path):
+    assert callable(pkgutil.resolve_name(path))
 
 
 def test_the_reference_lists_every_public_name():

@@ -42,14 +42,14 @@ def sample_uniformly(env: Any, n_steps: int, seed: int | None) -> Fields:
 def roll_out(
     env: Any, policy: Any, n_steps: int, seed: int | None, deterministic: bool, progress_bar: bool
 ) -> Fields:
-    from tqdm import tqdm
+    from dualrl_plugins.core.progress import ProgressBar
 
     n_steps = check_count("n_steps", n_steps)
     if not (policy is None or hasattr(policy, "predict") or callable(policy)):
         raise ValueError(f"policy must be None, a model with `predict`, or a function, not {policy!r}.")
     observation_space, action_space = env_spaces(env)
     rng = np.random.default_rng(None if seed is None else seed + 1)
-    with tqdm(total=n_steps, unit="step", disable=not progress_bar) as bar:
+    with ProgressBar(total=n_steps, unit="step", disable=not progress_bar) as bar:
         if isinstance(env, gymnasium.Env):
             decide = _decider(policy, env, rng, seed, deterministic, None)
             fields = _run_one(env, decide, policy is None, n_steps, seed, bar.update)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dualrl_plugins.core.compiling import compiler
 from dualrl_plugins.nn.products import multiply
-from dualrl_plugins.tabular.linalg.compiling import compiler
 
 compiled = compiler("reassoc", "contract")
 EPSILON = np.float32(1e-5)  # layer norm's
@@ -36,7 +36,7 @@ class Passes(torch.autograd.Function):
         return torch.from_numpy(out)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         needed, (inputs, arrays, *_) = ctx.needs_input_grad[3:], ctx.state
         if torch.is_grad_enabled():
             x, *layers = saved = ctx.saved_tensors

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dualrl_plugins.tabular.linalg.compiling import compiler
+from dualrl_plugins.core.compiling import compiler
 
 compiled = compiler()
 # A tile's sums fill half of the vector registers.

@@ -6,7 +6,7 @@ Unsigned indices spare them a check for negative ones.
 
 import numpy as np
 
-from dualrl_plugins.tabular.linalg.compiling import compiler
+from dualrl_plugins.core.compiling import compiler
 
 TOLERANCE = 1e-9  # of a residual, relative to the solution's typical entry
 KRYLOV_STEPS = 100  # between restarts

@@ -126,7 +126,7 @@ class DualAgent(LearnerAgent):
         rows = None if self.dataset is None else self.dataset.observations
         if isinstance(self.observation_space, Box) and isinstance(rows, np.ndarray):
             sample = rows[:: len(rows) // 1000 + 1]
-            size -= np.count_nonzero((sample == sample[0]).all(0))  # constant columns call for nothing
+            size -= int((sample == sample[0]).all(0).sum())  # constant columns call for nothing
         return {"net_arch": [64, 64] if size <= 8 else [128, 128] if size <= 32 else [256, 256]}
 
     @property

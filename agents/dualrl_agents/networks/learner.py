@@ -64,7 +64,7 @@ class NetworkLearner:
         share = 0.0 if self.knows_log else max(first * (5 * agent._current_progress_remaining - 4), last)
         if self.problem.updates and agent.rng.random() >= share:
             self.problem.verify()
-            return self.policy.act(observations, agent.rng, getattr(agent, "_last_masks", None))
+            return self.policy.act(observations, agent.rng, agent._last_masks)
         return agent.random_actions()
 
     def observe(self, transitions: Transitions) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dualrl_plugins.tabular.linalg.compiling import compiler
+from dualrl_plugins.core.compiling import compiler
 from dualrl_plugins.tabular.linalg.ordering import hubs_last, minimum_degree, nested_dissection
 from dualrl_plugins.tabular.linalg.passes import Compressed, compressed
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from dualrl_plugins.tabular.linalg.compiling import compiler
+from dualrl_plugins.core.compiling import compiler
 
 Compressed = tuple[np.ndarray, np.ndarray, np.ndarray]  # a sparse matrix's indptr, indices and data
 Rows = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # each row's start and end, indices and data

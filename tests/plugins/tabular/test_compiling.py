@@ -2,7 +2,7 @@ import runpy
 
 import numba
 
-from dualrl_plugins.tabular.linalg.compiling import compiler
+from dualrl_plugins.core.compiling import compiler
 
 
 def test_kernels_run_where_no_cache_can_be_written(tmp_path, monkeypatch):
