@@ -38,7 +38,10 @@ def judge_on_table(
     chain = LoggedChain(table, table.policy_of(target), gamma, bounds)
     coverage = 1 - chain.leaving[table.starts].mean()
     worth = bounds.estimate(chain.value, chain.limit(-1), chain.limit(1), coverage)
-    gain = gain_over(log.value, worth, chain.limit(-1, log) - log.value, chain.limit(1, log) - log.value)
+    # Pairing knows nothing of the bounds, which the two separate intervals obey.
+    low = max(chain.limit(-1, log) - log.value, worth.low - min(log.limit(1), bounds.ceiling))
+    high = min(chain.limit(1, log) - log.value, worth.high - max(log.limit(-1), bounds.floor))
+    gain = gain_over(log.value, worth, low, high)
     caveats = (LEAVES_DATA.format(coverage),) if coverage < WELL_COVERED else ()
     return Evidence(worth, gain, math.sqrt(chain.variance(chain.beyond, log)), caveats)
 

@@ -34,18 +34,18 @@ def cross_fitted(agent: Any, dataset: Dataset, question: Question) -> Evidence:
     halves = split(dataset, 0.5, question.seed)
     if question.initial_observations is None and dataset.n_episodes == 1:
         question = replace(question, initial_observations=dataset.start_observations())
-    gaps, unseen_lows = [], []
-    for own, other in (halves, halves[::-1]):
-        twin = agent.retrained(own)
-        seen, unseen = question.ask(twin, own), question.ask(twin, other)
-        gaps.append(seen.worth.value - unseen.worth.value)
-        unseen_lows.append(unseen.worth.low)
-    optimism = share * max(float(np.mean(gaps)), 0.0)
+    twins = [agent.retrained(half) for half in halves]
+    seen = [question.ask(twin, half).worth for twin, half in zip(twins, halves, strict=True)]
+    unseen = [question.ask(twin, half).worth for twin, half in zip(twins, halves[::-1], strict=True)]
+    worth, gain = evidence.worth, evidence.gain
+    gaps = [own.value - other.value for own, other in zip(seen, unseen, strict=True)]
+    # With half the data the twins are flattered more, and are no better: what they earn unseen is a floor.
+    floor = np.mean([one.value for one in unseen])
+    optimism = max(min(share * float(np.mean(gaps)), float(worth.value - floor)), 0.0)
+    value = worth.value - optimism
     # The optimism is an estimate too, so the low end moves further and the high end stays.
     room = optimism + share * min(abs(gaps[0] - gaps[1]) / 2, optimism)
-    worth, gain = evidence.worth, evidence.gain
-    room = max(min(room, worth.low - min(*unseen_lows, worth.value - optimism)), 0.0)
-    value = worth.value - optimism
+    room = max(min(room, worth.low - min(one.low for one in unseen)), 0.0)
     return evidence._replace(
         worth=replace(worth, value=value, low=min(worth.low - room, value)),
         gain=replace(gain, value=gain.value - optimism, low=min(gain.low - room, gain.value - optimism)),
