@@ -78,6 +78,8 @@ def _dual_state(old: dict[str, Any], fresh: dict[str, Any], policy: Tensors, age
     for name, value in weights.items():
         if name.endswith("adapted_alpha"):
             weights[name] = torch.full_like(value, scalars["alpha"])
+        if name.endswith("multiplier.log_value"):
+            weights[name] = torch.full_like(value, math.log(max(scalars["alpha"], 1e-5)))
     names = [name for name in fresh["optimiser"]["means"] if name.startswith("extractor.")]
     names += [*actor, *(name for name in old["modules"] if not name.startswith(("critics.target", "prices")))]
     moments: dict[str, Any] = {"corrections": _corrections(adam, (objective.momentum, 0.999))}

@@ -52,7 +52,7 @@ class DualQ(TiedToLog):
             else:  # under the best possible return, errors cannot feed on themselves
                 following = following.minimum(self.progress.max_value)
             successor = batch.discounts * following
-        reading, regression, statistics = self.fit(batch, successor, train_policy)
+        reading, regression, statistics = self.fit(batch, successor, None, train_policy)
         errors = (batch.rewards + successor - statistics["backup"]).detach()
         losses = Losses.of(
             regression, 2 * len(reading.taken) * (errors * successor).mean(-1), reading.policy_loss

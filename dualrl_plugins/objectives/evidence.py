@@ -40,6 +40,8 @@ class Evidence(nn.Module):
 
     def reliability(self, rows: Tensor, batch_size: int) -> Tensor:
         """A lower bound on the share of a claimed advantage that comes true, from 0 to 1."""
+        if self.count == 1:  # nothing can test it
+            return torch.ones_like(rows)
         seen, claims, products, squares = self.means.split(1, 1)
         judged = rows.minimum(seen * (batch_size / AVERAGING_RATE)).clamp(min=1)
         proven = products - SIGNIFICANCE * (squares * seen / judged).sqrt()

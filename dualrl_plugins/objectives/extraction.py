@@ -1,5 +1,6 @@
 """From critics to a policy, π ∝ μ·w: one way for each kind of action."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -26,8 +27,10 @@ class Reading(NamedTuple):
     normaliser: Any = None
     """The V at which E_μ[w] = 1, where it can be solved for."""
     advantages: Any = None
-    """Each member's advantage of the logged action over μ, and what that is measured from."""
+    """Each member's claim for the logged action, with a mean of 0 under μ."""
     usual: Any = None
+    """What the outcome that tests the claim is measured from, and the factor on the difference."""
+    gain: float = 1.0
     policy_loss: Any = None
 
 
@@ -36,8 +39,10 @@ class Extraction(ABC):
     alpha_factor = 1.0
 
     @abstractmethod
-    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
-        """Only `taken`, and a normaliser if the owner needs one, are due unless it is to `train` π."""
+    def read(
+        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
+    ) -> Reading:
+        """`values` is V(s), if the objective has one. Advantages and a policy loss are due to `train` π."""
 
 
 class DiscreteExtraction(Extraction):
@@ -50,11 +55,13 @@ class DiscreteExtraction(Extraction):
             owner.settings.divergence, 2 * owner.actor.size / owner.settings.min_support
         )
 
-    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+    def read(
+        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
+    ) -> Reading:
         critics: Any = owner.critics
         every, features = critics.every(batch.features), batch.features.detach()
         taken = critics.choose(every, batch.actions)
-        if not (train or owner.needs_normaliser):
+        if values is None and not train:
             return Reading(taken)
         with torch.set_grad_enabled(train):
             behaviour = owner.behaviour.forward(features, batch.masks, allow_bfloat16=True)
@@ -95,7 +102,9 @@ class ContinuousExtraction(Extraction):
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
 
-    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+    def read(
+        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
+    ) -> Reading:
         taken, features = owner.critics(batch.features, batch.actions), batch.features.detach()
         if not train:
             return Reading(taken)
@@ -106,22 +115,23 @@ class ContinuousExtraction(Extraction):
         heights = owner.critics(features, probes, frozen=True)
         (slopes,) = torch.autograd.grad(heights.sum(), probes)
         with torch.no_grad():
-            habit, width = behaviour.mean(), behaviour.log_std.exp()
-            usual = heights + (slopes * (habit - here)).sum(-1)
-            advantages = (slopes * (batch.actions - habit)).sum(-1)
-            # Measured from the critics' own value of μ, since V's error would be taken for an advantage.
+            usual = heights + (slopes * (behaviour.mean() - here)).sum(-1) if values is None else values[None]
             weights = self.weighting(beyond_spread(taken - usual, owner.standard_errors) / alpha)
-            usual = usual.mean(0)
-            step = width * self._climb(owner, slopes * width, alpha)
+            # Against another draw of μ, so that no error in `usual` can pass for an advantage.
+            advantages = (taken - owner.critics(features, behaviour.choice(batch.noise))) / math.sqrt(2)
+            width, usual = behaviour.log_std.exp(), usual.mean(0)
+            pull = width * self._climb(owner, slopes * width, alpha) * (-2 * policy.log_std).exp()
         if owner.settings.extraction == "reverse_kl":
             drawn = policy.choice(batch.noise)
             y = (owner.critics(features, drawn, frozen=True).mean(0) - usual) / alpha
             fit = behaviour.detach().log_prob(drawn) + log_weights(y, self.weighting) + policy.entropy()
-        else:
-            fit = weights * policy.log_prob(batch.actions + (owner.settings.extraction == "auto") * step)
+        elif owner.settings.extraction == "cloning":
+            fit = weights * policy.log_prob(batch.actions)
+        else:  # the mean settles one step away from the weighted actions
+            fit = weights * (policy.log_prob(batch.actions) + (pull * (policy.mean() - here)).sum(-1))
         fit = fit + owner.entropy_bonus(policy, alpha) - policy.saturation()
         loss = -(batch.weights * (fit + behaviour.log_prob(batch.actions))).mean(-1)
-        return Reading(taken, weights, None, advantages, usual, loss)
+        return Reading(taken, weights, None, advantages, usual, math.sqrt(2), loss)
 
     def _climb(self, owner: TiedToLog, slopes: Tensor, alpha: Tensor) -> Tensor:
         """The step, in μ's standard deviations: as much of slope/α as the members agree on, up to `reach`."""

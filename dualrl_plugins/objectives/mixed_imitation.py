@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dualrl_plugins.interfaces.objective import Batch, Networks, Objective, Statistics, Wrapper
 from dualrl_plugins.interfaces.solver import Losses
-from dualrl_plugins.objectives.dual_v import DualV
+from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.ilq import ILQ
 
 
@@ -19,7 +19,7 @@ class MixedImitation(Wrapper):
     inner: ILQ
     ending_pays: Tensor
 
-    def __init__(self, cloning: ILQ, mixture: DualV) -> None:
+    def __init__(self, cloning: ILQ, mixture: FreeDualV) -> None:
         super().__init__(cloning)
         self.mixture, self.mixes = mixture, False
         self.register_buffer("ending_pays", torch.zeros(1, 1), persistent=False)
@@ -51,7 +51,7 @@ class MixedImitation(Wrapper):
         self.inner.after_step(statistics)
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
-        return (self.mixture if "evidence" in statistics else self.inner).metrics(statistics)
+        return self.inner.metrics(statistics)
 
     def current_alpha(self) -> Tensor:
         return (self.mixture if self.mixes else self.inner).current_alpha()

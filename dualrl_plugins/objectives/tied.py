@@ -21,9 +21,8 @@ class TiedToLog(Objective):
     """Holds critics B(s, a), regressed on r + γV(s'), and a clone μ of the log. A subclass supplies V."""
 
     Settings: Any = EvidenceSettings
-    needs = frozenset({"rewards", "next_features", "groups", "weights"})
+    needs = frozenset({"rewards", "next_features", "groups", "weights", "noise"})
     whitens, learning_rate = True, 2e-3
-    needs_normaliser = False
     alpha: Tensor
     alpha_share: Tensor
     standard_errors: Tensor
@@ -43,8 +42,6 @@ class TiedToLog(Objective):
         self.extraction = (
             DiscreteExtraction if isinstance(self.actor, DiscreteActor) else ContinuousExtraction
         )(self)
-        if settings.extraction == "reverse_kl":
-            self.needs |= {"noise"}
 
     def units(self, rewards: Rewards) -> tuple[float, float]:
         """Values are centred, or their common level would dwarf the differences between actions."""
@@ -60,11 +57,13 @@ class TiedToLog(Objective):
     def entropy_bonus(self, policy: Distribution, alpha: Tensor) -> Tensor | float:
         return 0.0
 
-    def fit(self, batch: Batch, successor: Tensor, train_policy: bool) -> tuple[Reading, Tensor, Statistics]:
+    def fit(
+        self, batch: Batch, successor: Tensor, values: Tensor | None, train_policy: bool
+    ) -> tuple[Reading, Tensor, Statistics]:
         """The critics' reading of `batch`, the loss that regresses them, and the batch's evidence."""
         alpha, successor = self.current_alpha(), successor.detach()
         reading, targets = (
-            self.extraction.read(self, batch, alpha, train_policy),
+            self.extraction.read(self, batch, alpha, values, train_policy),
             batch.rewards + successor,
         )
         errors, held_out = reading.taken - targets, self.evidence.held_out(batch.groups)
@@ -73,7 +72,9 @@ class TiedToLog(Objective):
         if reading.weights is not None:
             statistics["weights"] = reading.weights
         if train_policy:
-            terms = self.evidence.measure(reading.advantages, targets - reading.usual, held_out)
+            terms = self.evidence.measure(
+                reading.advantages, reading.gain * (targets - reading.usual), held_out
+            )
             statistics |= {"evidence": terms, "policy_loss": reading.policy_loss}
         return reading, loss, statistics
 

@@ -16,6 +16,7 @@ from dualrl_plugins.interfaces.dual_settings import DualSettings
 from dualrl_plugins.interfaces.objective import Objective
 from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.objectives import dual_q, dual_v
+from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.saddle import ContinuousSaddle, DiscreteSaddle
 from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
 from dualrl_plugins.tabular.ties import EvidenceRule
@@ -102,8 +103,10 @@ class DualAgent(LearnerAgent):
             name: getattr(options, name) for name in (*TUNING, "alpha", "entropy", "telescope", "extraction")
         }
         chosen = {name: value for name, value in given.items() if value not in (None, "auto")}
-        if not (continuous := isinstance(self.action_space, Box)):
-            defaults["reference_share"] = 1.0  # only a Gaussian averages good episodes with bad
+        continuous = isinstance(self.action_space, Box)
+        # Only a Gaussian averages good episodes with bad, and under a budget returns do not rank them.
+        if options.budgets or not continuous:
+            defaults["reference_share"] = 1.0
         chosen = defaults | chosen | {"divergence": self.divergence}
         for cls in classes:
             names = {field.name for field in dataclasses.fields(cls.Settings)} & chosen.keys()
@@ -155,12 +158,19 @@ class DualV(DualAgent):
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)
-        self.options.refuse("tied", "mixing", because="on DualV")
+        self.options.refuse("mixing", because="on DualV")
         if self.options.entropy not in ("auto", 0):
             raise ValueError("Dual-V* has no policy in its objective, so no entropy. Use DualQ.")
 
     def _network_learner(self) -> NetworkLearner:
-        (objective,) = self._objectives(dual_v.DualV)
+        options = self.options
+        if options.tied is None:
+            # A budget can need a narrower Gaussian than any step that the evidence allows would give.
+            free = (
+                options.budgets and isinstance(self.action_space, Box) and options.extraction != "reverse_kl"
+            )
+            self.settle(tied=not free)
+        (objective,) = self._objectives(dual_v.DualV if self.options.tied else FreeDualV)
         return NetworkLearner(self, objective, self.replay)
 
 

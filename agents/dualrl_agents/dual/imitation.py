@@ -17,11 +17,12 @@ from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Replay
 from dualrl_plugins.nn.policy import as_batch
 from dualrl_plugins.objectives import ilq
-from dualrl_plugins.objectives.dual_v import DualV
+from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.mixed_imitation import MixedImitation
 from dualrl_plugins.solvers.table_problem import DualQTables
 
-DISCRETE_PRIOR_ROWS = 1000.0  # a few choices, unlike continuous actions, can be fitted exactly
+# A few choices, unlike continuous actions, can be fitted exactly, and tie too often for a large divergence.
+DISCRETE_DEFAULTS = {"prior_rows": 1000.0, "divergence_share": 0.25}
 
 
 class ILQ(DualAgent):
@@ -60,9 +61,7 @@ class ILQ(DualAgent):
             )
         if self._supplied is not None:
             env = self.env if self.has_env else None
-            self.supplementary = as_dataset("supplementary", self._supplied, env, self.schema).for_env(
-                env, self.observation_space, self.action_space
-            )
+            self.supplementary = self._as_seen(as_dataset("supplementary", self._supplied, env, self.schema))
         others = [] if self.supplementary is None else [self.supplementary]
         mixes = self.dataset is not None and (others or self.online)
         if mixes and any(data.next_observations is None for data in (self.dataset, *others)):  # type: ignore[union-attr]
@@ -94,10 +93,8 @@ class ILQ(DualAgent):
         )
 
     def _network_learner(self) -> ImitationNetworks:
-        prior_rows = 0.0 if isinstance(self.action_space, Box) else DISCRETE_PRIOR_ROWS
-        self.options.refuse("n_steps", "reference_share", "momentum", because="on ILQ")
-        objective = MixedImitation(*self._objectives(ilq.ILQ, DualV, prior_rows=prior_rows))
-        self.settle(n_steps=None, reference_share=None, momentum=None)
+        defaults = {} if isinstance(self.action_space, Box) else DISCRETE_DEFAULTS
+        objective = MixedImitation(*self._objectives(ilq.ILQ, FreeDualV, **defaults))
         demonstrations, self.replay = (
             self.replay,
             Replay(self.supplementary, self.options.buffer_size, self.device),

@@ -34,6 +34,8 @@ class NetworkTuning:
     """Of the critics, as a multiple of the learning rate."""
     momentum: float | None = None
     """Adam's first β."""
+    divergence_share: float | None = None
+    """A free Dual-V*'s bound on E[f(w)], as a share of a greedy choice's among four actions."""
     target_rate: float | None = None
     """The share of the way that Q's slow copy moves in each update."""
     noise: float | None = None
@@ -58,7 +60,7 @@ class DualOptions(NetworkTuning, LearnerOptions):
     extraction: str = "auto"
     """How networks that are tied to a log get a policy: "cloning", "reverse_kl", or cloning with a climb."""
     tied: bool | None = None
-    """Whether Dual-Q*'s networks leave the data's policy only on evidence. None: if it has a dataset."""
+    """Whether networks leave the data's policy only on evidence. None leaves it to the agent."""
     mixing: str = "auto"
     """How IL-Q*'s networks use supplementary data offline: as a "mixture", or for its "lookalikes"."""
     tilt: float | None = None

@@ -98,7 +98,7 @@ def test_a_budget_binds_and_is_spent(cls):
     [
         (DualV, {"target_rate": 0.5}),
         (DualV, {"reach": 1.0}),
-        (DualV, {"tied": False}),
+        (DualV, {"tied": False, "n_critics": 2}),
         (DualQ, {"tied": False, "extraction": "cloning"}),
         (DualQ, {"mixing": "mixture"}),
         (ILQ, {"extraction": "cloning"}),

@@ -16,6 +16,7 @@ from dualrl_plugins.objectives.bc import BC
 from dualrl_plugins.objectives.budgets import Budgeted
 from dualrl_plugins.objectives.dual_q import DualQ
 from dualrl_plugins.objectives.dual_v import DualV
+from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.ilq import ILQ
 from dualrl_plugins.objectives.iql import IQL
 from dualrl_plugins.objectives.rebrac import ReBRAC
@@ -103,6 +104,14 @@ def test_dual_v():
     assert by_weight > 0 and by_bias == pytest.approx(0)  # E[(1 - w)·s] and E[1 - w]
     found = objective.metrics(statistics)["objective"].mean()
     assert found.item() == pytest.approx((1 - 1.5 + 1.25 + 2 - 0.75) / 2)  # V - γV' + y + y²/4
+
+
+def test_free_dual_v():
+    objective = build(FreeDualV, divergence=CHI2, alpha=1.0, reach=0.5)
+    losses, _ = run(objective)
+    assert losses.current.item() == pytest.approx((-0.5 * 1 + 0.5 * 2) / 2)  # E[(1 - w)·V]
+    assert slope(losses.auxiliary, objective.critics.net.bias_0) == pytest.approx([0.5])
+    assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.25 - 0.5])
 
 
 def test_reverse_kl_climbs_towards_the_larger_weights():

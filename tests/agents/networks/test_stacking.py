@@ -26,6 +26,7 @@ def log(discrete=False, seed=0):
     [
         *((cls, {}) for cls in (IQL, ReBRAC, DualV, DualQ, ILQ)),
         (DualV, {"budget": 0.1, "extraction": "reverse_kl", "solver": "full_gradient"}),
+        (DualV, {"tied": False}),
         (DualQ, {"tied": False, "divergence": "kl"}),
     ],
 )
