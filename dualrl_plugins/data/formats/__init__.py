@@ -25,7 +25,6 @@ def open_log(source: str | os.PathLike[str]) -> Any:
         if not minari.is_id(str(source)):
             raise FileNotFoundError(f"There is no file or folder {path}.")
         path = minari.locate(str(source))
-    registry.register(builtin)
     formats = registry.host().parts("format")
     for part in sorted(formats, key=lambda part: part.factory.__module__ == builtin.__name__):
         if (log := part.factory(path)) is not None:
