@@ -29,6 +29,8 @@ def upgrade_settings(saved: dict[str, Any]) -> None:
     settings, counters = saved["settings"], saved["counters"]
     if not _is_dual_network(saved):
         return
+    if "supplied" in saved["state"] and settings["extraction"] == "reverse_kl":  # ILQ has no clone of the log
+        settings["extraction"] = "auto"
     widths = [len(value) for name, value in saved["policy"].items() if re.match(r"actor.net.*bias", name)]
     settings["policy_kwargs"] = (settings["policy_kwargs"] or {}) | {"net_arch": widths[:-1]}
     if (

@@ -16,6 +16,8 @@ from dualrl_plugins.nn.actors import Actor, make_actor
 from dualrl_plugins.nn.critics import Critic, Value
 from dualrl_plugins.nn.policies import NeuralPolicy
 
+HOST_SETTINGS = ("momentum", "policy_interval", "n_steps", "reference_share", "whitens")
+
 type Statistics = dict[str, Tensor]
 
 
@@ -141,7 +143,9 @@ class Objective(nn.Module, ABC):
         self.settings, self.actor, self.progress = settings, actor, progress
         for field in dataclasses.fields(self.Settings):
             value = getattr(settings, field.name)
-            if (
+            if field.name in HOST_SETTINGS:
+                setattr(self, field.name, value)
+            elif (
                 "float" in str(field.type)
                 and isinstance(value, int | float)
                 and not hasattr(self, field.name)
@@ -209,7 +213,7 @@ class Wrapper(Objective):
     def setup(self, make: Networks) -> None:
         self.inner.setup(make)
         self.needs, self.optional = self.inner.needs, self.inner.optional
-        for name in ("learning_rate", "momentum", "policy_interval", "n_steps", "reference_share", "whitens"):
+        for name in ("learning_rate", *HOST_SETTINGS):
             setattr(self, name, getattr(self.inner, name))
 
     def after_step(self, statistics: Statistics) -> None:

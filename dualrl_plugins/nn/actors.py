@@ -12,7 +12,8 @@ from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.nn.mlp import MLP, Activation
 
 LOG_STD_RANGE = (-5.0, 0.0)
-MIN_USED_SHARE = 0.25  # of the bounds. A log that uses less sets the range of actions itself
+MIN_USED_SHARE = 0.1  # of the bounds. A log that uses less sets the range of actions itself
+MAX_OVERSHOOT, MAX_OVERSHOOTING = 1.25, 0.01  # of that range, and the share of a later log's actions beyond
 
 
 class Actor(nn.Module):
@@ -35,6 +36,14 @@ class Actor(nn.Module):
 
     def fit(self, actions: Tensor) -> None:
         """Suit the scaling to a log's actions, before any learning."""
+
+    def check_reach(self, actions: Tensor) -> None:
+        """Raise `ValueError` if the scaling that `fit` chose leaves out `actions`."""
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether `fit` has put some of the space's actions out of reach."""
+        return False
 
     def from_env(self, actions: Tensor) -> Tensor:
         raise NotImplementedError
@@ -118,6 +127,19 @@ class ContinuousActor(Actor):
         narrow = high / 2 - low / 2 < MIN_USED_SHARE * self.radius
         self.centre.copy_(torch.where(narrow, high / 2 + low / 2, self.centre))
         self.radius.copy_(torch.where(narrow, high / 2 - low / 2, self.radius))
+
+    def check_reach(self, actions: Tensor) -> None:
+        if self.is_narrowed:
+            beyond = (actions.reshape(len(actions), -1) - self.centre).abs() > MAX_OVERSHOOT * self.radius
+            if beyond.any(1).float().mean() > MAX_OVERSHOOTING:
+                raise ValueError(
+                    f"This model's first log kept to {self.centre.tolist()} ± {self.radius.tolist()}, "
+                    "and this one goes well beyond. Train a new model on Dataset.concatenate of both."
+                )
+
+    @property
+    def is_narrowed(self) -> bool:
+        return bool((self.radius < self.high / 2 - self.low / 2).any())
 
     def from_env(self, actions: Tensor) -> Tensor:
         offsets = actions.reshape(len(actions), -1) - self.centre

@@ -68,6 +68,10 @@ class Budgeted(Wrapper):
     def losses(
         self, batch: Batch, *, through_successors: bool, train_policy: bool
     ) -> tuple[Losses, Statistics]:
+        if batch.masks is not None and batch.start_masks is None:
+            raise ValueError(
+                "With action masks, a budget needs a dataset in episodes, to know its start states' masks."
+            )
         costs = batch.costs / self.cost_units[:, None]
         priced = batch._replace(rewards=batch.rewards - (costs * self._prices()[:, None]).sum(-1))
         losses, statistics = self.inner.losses(

@@ -45,7 +45,7 @@ class FreeDualV(Objective):
     reach: Tensor
 
     def setup(self, make: Networks) -> None:
-        self.policy_interval, divergence = int(self.settings.policy_interval), self.settings.divergence
+        divergence = self.settings.divergence
         self.value, self.critics = make.value(), make.critic()
         self.weighting, self.multiplier = Weighting(divergence, MAX_WEIGHT), Multiplier(0.01, ALPHA_RANGE)
         self._greedy_divergence = float(divergence.penalty(torch.tensor(GREEDY)).mean())

@@ -46,7 +46,6 @@ class ReBRAC(Objective):
     target_rate: Tensor
 
     def setup(self, make: Networks) -> None:
-        self.policy_interval = int(self.settings.policy_interval)
         self.critics = make.critic(2)
         self.targets, self.target_policy = make.target(self.critics), make.target(self.actor)
 

@@ -34,8 +34,6 @@ class TiedToLog(Objective):
 
     def setup(self, make: Networks) -> None:
         settings = self.settings
-        self.n_steps, self.policy_interval = settings.n_steps, settings.policy_interval
-        self.momentum, self.reference_share = settings.momentum, settings.reference_share
         self.critics, self.behaviour = make.critic(settings.n_critics, dueling=True), make.actor()
         self.evidence = Evidence(settings.n_critics)
         self.register_buffer("reliability", torch.zeros(1, 1))

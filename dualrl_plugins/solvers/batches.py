@@ -109,12 +109,12 @@ class Batches(Feed):
     def _outcomes(self, slots: Tensor, rows: Transitions, features: Any) -> dict[str, Any]:
         """What follows each of `rows`, up to `n_steps` on in its episode."""
         objective, policy = self._objective, self._policy
-        rewards, costs, discounts = self._step(rows)
+        rewards, costs, discounts = self._step(slots, rows)
         for _ in range(objective.n_steps - 1 if self.replay.n_offline else 0):
             goes_on = self.episodes.continues(slots)
             slots = slots + goes_on
             rows, reach = self.replay.take(slots), discounts * goes_on
-            reward, cost, discount = self._step(rows)
+            reward, cost, discount = self._step(slots, rows)
             rewards = rewards + reach * reward
             costs = None if costs is None or cost is None else costs + reach[:, None] * cost
             discounts = torch.where(goes_on, discounts * discount, discounts)
@@ -132,9 +132,14 @@ class Batches(Feed):
             fields |= {"next_actions": following, "continues": goes_on.float()}
         return fields
 
-    def _step(self, rows: Transitions) -> tuple[Tensor, Tensor | None, Tensor]:
+    def _step(self, slots: Tensor, rows: Transitions) -> tuple[Tensor, Tensor | None, Tensor]:
         needs, discounts = self._objective.needs, self._objective.progress.gamma * ~rows.terminations
-        rewards = self._scales.rewards(rows.rewards, discounts) if "rewards" in needs else 0 * discounts
+        rewards = 0 * discounts
+        if "rewards" in needs:
+            usual = rows.rewards.clamp(*self._scales.reward_bounds)
+            rewards = self._scales.rewards(
+                usual.where(slots < self.replay.n_offline, rows.rewards), discounts
+            )
         costs = rows.costs.reshape(len(discounts), -1).float() if "costs" in needs else None
         return rewards, costs, discounts
 
@@ -150,7 +155,10 @@ class MixedBatches(Feed):
 
     def block(self, number: int, count: int) -> Batch:
         half, self._second.seed = self._first.size // 2, self._first.seed + 1
-        blocks = (feed.block(number, count) for feed in (self._first, self._second))
+        blocks = [feed.block(number, count) for feed in (self._first, self._second)]
+        for known in [block.masks for block in blocks if block.masks is not None]:
+            allowed = dict.fromkeys(("masks", "next_masks"), torch.ones_like(known))
+            blocks = [block._replace(**allowed) if block.masks is None else block for block in blocks]
         return map_batch(
             lambda first, second: torch.cat([first[:, :, :half], second[:, :, half:]], 2), *blocks
         )

@@ -37,9 +37,7 @@ class Scales:
     def rewards(self, rewards: Tensor, discounts: Tensor) -> Tensor:
         """Moving the zero of values is shaping by a constant potential, so it changes no policy."""
         units = self.units
-        return (
-            (rewards.clamp(*self.reward_bounds) - (1 - discounts.to(rewards.dtype)) * units.zero) / units.unit
-        ).float()
+        return ((rewards - (1 - discounts.to(rewards.dtype)) * units.zero) / units.unit).float()
 
     def fit(self, *replays: Replay) -> None:
         """The first of `replays` gives rewards and actions, and the longest one observations."""
@@ -50,7 +48,6 @@ class Scales:
         )
         if rows < self._next_fit:
             return
-        self._next_fit = rows + min(rows // 4 + 1, REFIT_ROWS)
         # An agent that was loaded without its data waits for enough new rows to judge by.
         grown = rows > (min(units.fitted_rows, REFIT_ROWS) if online else units.fitted_rows)
         if grown and (online or not units.fitted_rows):
@@ -60,9 +57,12 @@ class Scales:
                 policy.actor.fit(max(replays, key=len).data.actions)
                 if self._objective.whitens and policy.extractor is None:  # which may pick columns
                     policy.scaler.whiten(observations)
+        if not online:
+            self._policy.actor.check_reach(replays[0].data.actions)
         self._fit_units(self._summarise(replays[0]), grown)
         units.fitted_rows = max(rows, units.fitted_rows)
         self._objective.progress.rows.fill_(len(replays[0]))
+        self._next_fit = rows + min(rows // 4 + 1, REFIT_ROWS)
         self._announce()
 
     def _summarise(self, replay: Replay) -> Rewards:
@@ -73,10 +73,11 @@ class Scales:
         horizon = 1 / (1 - progress.gamma) if endings is None else len(endings) / max(endings.sum(), 1)
         if "rewards" not in self._objective.needs:
             return Rewards(*UNIT_REWARDS, 1.0, horizon, 0.0, 1.0, 0.0)
-        rewards = data.rewards.cpu().numpy()
-        if not progress.online:  # an env's rewards are all real
-            self.reward_bounds = reward_range(rewards)
-        rewards, ended = rewards.clip(*self.reward_bounds), data.terminations.cpu().numpy()
+        rewards, ended = data.rewards.cpu().numpy().copy(), data.terminations.cpu().numpy()
+        if replay.n_offline:  # only a log has strays: an env's rewards are all real
+            logged = rewards[: replay.n_offline]
+            self.reward_bounds = reward_range(logged)
+            logged.clip(*self.reward_bounds, out=logged)
         lost = np.where(ended, np.float32(1), np.float32(1 - progress.gamma))  # the share of the future
         level = float(
             rewards.mean(dtype=float) / max(lost.mean(dtype=float), 1 / len(lost) * (progress.gamma == 1))

@@ -16,7 +16,7 @@ from dualrl_plugins.testing.problems import GAMMA, sliders
 from dualrl_plugins.testing.trials import Trial, accepted, check_repeats, check_slides_home, require_same
 
 FEW_UPDATES = 6
-READS = {"item", "tolist", "numpy", "nonzero", "unique", "__bool__", "__float__", "__int__", "__index__"}
+READS = {"item", "tolist", "nonzero", "unique", "__bool__", "__float__", "__int__", "__index__"}
 
 
 def check_objective(objective: str | type[Objective], *, timesteps: int = 200, **settings: Any) -> None:

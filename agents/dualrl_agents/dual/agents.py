@@ -116,9 +116,12 @@ class DualAgent(LearnerAgent):
         used = {
             name: value for objective in reversed(built) for name, value in vars(objective.settings).items()
         }
-        for name in ("min_support",) if continuous else ("reach", "climb"):
+        unread = ["min_support"] * continuous + ["alpha_share", "divergence_share"] * (
+            options.alpha != "auto"
+        )
+        for name in unread + ["reach", "climb"] * (not continuous or options.extraction != "auto"):
             used.pop(name, None)
-        idle = {*TUNING, "extraction"} - used.keys()
+        idle = {*TUNING, "extraction", *["telescope"] * (options.telescope is False)} - used.keys()
         options.refuse(*idle, because=f"on {type(self).__name__} with these actions and settings")
         self.settle(**{name: used[name] for name in TUNING if name in used})
         return built

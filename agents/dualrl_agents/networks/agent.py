@@ -117,6 +117,10 @@ class LearnerAgent(Agent):
     def _observe(self, transitions: Transitions) -> None:
         if self.options.budgets and transitions.costs is None:
             raise ValueError('A budget needs the env to give each step\'s cost as info["cost"].')
+        if self.options.budgets and transitions.costs[0].size != len(self.options.budgets):
+            raise ValueError(
+                f"There are {len(self.options.budgets)} budgets for {transitions.costs[0].size} costs."
+            )
         super()._observe(transitions)
         self.learner.observe(transitions)
 
@@ -160,6 +164,9 @@ class ObjectiveAgent(LearnerAgent):
     """Learns `objective_class`, whose settings are among its own."""
 
     objective_class: ClassVar[type[Objective]]
+    policy_aliases: ClassVar = {
+        name: cls for name, cls in Agent.policy_aliases.items() if cls is not TabularPolicy
+    }
 
     @staticmethod
     def hosting(objective: type[Objective]) -> type[ObjectiveAgent]:

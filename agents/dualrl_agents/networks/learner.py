@@ -1,6 +1,7 @@
 """Runs an objective on networks: warms up, explores, and follows the learning-rate schedule."""
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -95,6 +96,10 @@ class NetworkLearner:
         return False
 
     def prepare(self) -> None:
+        if self.agent.online and not self.objective.progress.online and self.policy.actor.is_narrowed:
+            warnings.warn(
+                "The log used little of the actions' bounds, and the policy keeps to its range.", stacklevel=2
+            )
         self.objective.progress.online = self.agent.online
         self.scales.fit(*self._replays())
         self.problem.value_span = self.scales.value_span + self._given_weights() / self.scales.units.unit

@@ -9,7 +9,7 @@ import torch
 from dualrl_agents.networks.learner import NetworkLearner
 from dualrl_plugins.solvers.stacking import StackedProblem
 
-FREE_TO_DIFFER = {"learning_rate", "budget", "buffer_size"}
+FREE_TO_DIFFER = {"learning_rate", "budget", "buffer_size", "reference_share"}
 
 
 def learn_together[A](agents: Sequence[A], total_timesteps: int) -> Sequence[A]:

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import TransformReward
 
 from dualrl_agents import ILQ, IQL, DualQ, DualV
 from dualrl_plugins import Dataset
+from dualrl_plugins.testing.problems import Slider
 
 SMALL = {"batch_size": 64, "learning_rate": 0.01, "seed": 0, "policy_kwargs": {"net_arch": [16]}}
 ROWS = 2000
@@ -98,6 +100,7 @@ def test_a_budget_binds_and_is_spent(cls):
     [
         (DualV, {"target_rate": 0.5}),
         (DualV, {"reach": 1.0}),
+        (DualV, {"alpha": 1.0, "alpha_share": 0.1}),
         (DualV, {"tied": False, "n_critics": 2}),
         (DualQ, {"tied": False, "extraction": "cloning"}),
         (DualQ, {"mixing": "mixture"}),
@@ -121,3 +124,20 @@ def test_a_learned_activation_is_among_the_policys_parameters():
     layers = {"policy_kwargs": {"net_arch": [8], "activation_fn": torch.nn.PReLU}}
     agent = DualV("MlpPolicy", dataset=bandit(CHOICES, 1.0 * CHOICES), **SMALL | layers).learn(3)
     assert dict(agent.policy.named_parameters())["actor.net.activation.weight"].item() != 0.25
+
+
+def test_rewards_beyond_the_logs_count_once_the_agent_is_online():
+    env = TransformReward(Slider(), lambda reward: reward + 100)
+    agent = DualQ(
+        "MlpPolicy", env, dataset=Dataset.collect(Slider(), n_steps=50), learning_starts=1, **SMALL
+    ).learn(1)
+    agent.online = True
+    batch, units = agent.learn(30).learner.batches.get(0), agent.learner.scales.units
+    assert (batch.rewards * units.unit + (1 - batch.discounts) * units.zero).max() > 90
+
+
+def test_a_later_log_beyond_a_narrowed_range_is_refused(tmp_path):
+    narrow, wide = (bandit(FORCES * size, FORCES[:, 0], action_space=Box(-1, 1, (1,))) for size in (0.01, 1))
+    DualV("MlpPolicy", dataset=narrow, **SMALL).learn(1).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="well beyond"):
+        DualV.load(tmp_path / "model", dataset=wide).learn(1)

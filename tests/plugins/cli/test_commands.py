@@ -123,7 +123,7 @@ def test_a_run_folder_never_chooses_what_is_imported(dualrl):
     ("command", "cause"),
     [
         ("train --env Taxi-v4", "Name an agent"),
-        ("train dual-w --env Taxi-v4", "Known: cdpo"),
+        ("train dual-w --env Taxi-v4", "Known: bc, cdpo"),
         ("train dual-v dual-q --env Taxi-v4", "one agent"),
         ("train dual-v --env Taxy-v4", "Did you mean"),
         ("train dual-v --env Taxi-v4 --out run --alhpa 1", "Did you mean 'alpha'"),
