@@ -103,6 +103,10 @@ class Model(Part, ABC):
     def fit(self) -> None:
         """Catch up with the data. Called at the start of each replanning."""
 
+    def impartial(self) -> Model:
+        """The fitted model without any caution that it plans with, for reading values off."""
+        return self
+
     @abstractmethod
     def reference(self, optimistic: bool) -> Any:
         """Steady dynamics: the least-squares fit, or one that is a little hopeful where data is scarce."""

@@ -165,6 +165,12 @@ class Dirichlet(Model):
             self.reward_means[self._unsupported] = min(counts.lowest, 0)
             self.reward_stds[self._unsupported] = 0
 
+    def impartial(self) -> Dirichlet:
+        model = copy.copy(self)
+        model.pessimism = 0.0
+        model._fit_rewards()
+        return model
+
     def reference(self, optimistic: bool) -> MDPBatch:
         """The posterior's mean outcomes and `reward_means`, which are raised if `optimistic`."""
         rewards = self.reward_means + (self._bonuses(standard_errors=self.luck) if optimistic else 0)

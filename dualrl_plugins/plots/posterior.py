@@ -37,7 +37,7 @@ def relative_action_values(agent: Any) -> np.ndarray:
 
     Each draw's mean V is taken off: doubt about it is common to all actions, and would hide the rest.
     """
-    model, gamma = agent.model, agent.gamma
+    model, gamma = agent.model.impartial(), agent.gamma
     policy, _ = MDPBatch.of(model.reference(optimistic=False)).optimise(agent.policy.table, gamma)
     draws = MDPBatch.of(model.sample(N_DRAWS, np.random.default_rng(0)))  # the agent's generator stays put
     values = draws.evaluate(policy, gamma)

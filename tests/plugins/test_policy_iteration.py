@@ -117,7 +117,7 @@ def test_the_conservative_update_keeps_the_bound_and_loses_no_value(seed, eta):
     tv = visitation @ np.abs(table - q).sum(axis=1) / 2 / visitation.sum()
     gain = np.mean([mdp.expected_return(table, 0.95) - mdp.expected_return(q, 0.95) for mdp in samples])
     assert tv <= eta + 1e-7
-    assert gain > 0
+    assert gain > 0 or tv == 0  # q may be the best for the samples too
     assert planner.metrics() == pytest.approx({"train/tv": tv, "train/predicted_improvement": gain}, abs=1e-5)
 
 

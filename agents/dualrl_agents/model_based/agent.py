@@ -118,7 +118,7 @@ class ModelBasedAgent(WithModel):
     def _action_values(self, observations: Any, actions: np.ndarray) -> np.ndarray:
         if not self.planner.tabular:
             return self.planner.action_values(observations, actions)
-        policy, fitted = self.policy, MDPBatch.of(self.model.reference(optimistic=False))
+        policy, fitted = self.policy, MDPBatch.of(self.model.impartial().reference(optimistic=False))
         backups = fitted.action_values(policy.state_values[None], self.gamma)[0]
         return backups[policy.index(observations), policy.columns(actions)]
 
@@ -130,6 +130,7 @@ class ModelBasedAgent(WithModel):
         self._follow_dataset()
         model = copy.deepcopy(self.model, {id(self.context): self.context})  # looking must not change the run
         model.fit()
+        model = model.impartial()
         draws = (MDPBatch.of(model.sample(1, rng)) for _ in range(n_samples))
         return np.stack([draw.optimise(self.policy.table, self.gamma)[1] for draw in draws])
 

@@ -12,7 +12,7 @@ from dualrl_plugins.plots.posterior import relative_action_values
 
 
 def trained(env):
-    return DualV("TabularPolicy", env, dataset=Dataset.uniform(env, 20_000)).learn(1)
+    return DualV("TabularPolicy", env, dataset=Dataset.uniform(env, 20_000), standard_errors=0).learn(1)
 
 
 def test_value_maps_put_position_across_and_share_one_scale():
