@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
-from dualrl_agents import DualQ, DualV
+from dualrl_agents import IQL, DualQ, DualV
 from dualrl_plugins import Dataset
 
-CASES = [(DualV, "iql", 256, 400), (DualV, "iql", 64, 1000), (DualQ, "cql", 256, 50)]
+CASES = [(cls, "iql", width, updates) for cls in (IQL, DualV) for width, updates in ((256, 400), (64, 1000))]
+CASES += [(DualQ, "cql", 256, 50)]
 
 
 def random_dataset(rows=20_000):

@@ -27,11 +27,8 @@ def predict(
 
     import numpy as np
 
-    from dualrl_plugins.core.extras import import_extra
-    from dualrl_plugins.runs.saved import load_model
-
-    import_extra("pyarrow", "data")
     from dualrl_plugins.data.answers import write_decisions
+    from dualrl_plugins.runs.saved import load_model
 
     model = load_model(path)
     if getattr(model, "history", None):

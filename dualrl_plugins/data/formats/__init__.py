@@ -44,7 +44,6 @@ def read(source: str | os.PathLike[str], options: Options) -> Fields:
 
 
 def read_frame(frame: Any, options: Options) -> Fields:
-    import_extra("pyarrow", "data")
     from dualrl_plugins.data.formats.frames import read_table
     from dualrl_plugins.data.formats.tables import Table
 
@@ -53,7 +52,6 @@ def read_frame(frame: Any, options: Options) -> Fields:
 
 def decisions() -> Any:
     """The module that reads rows for a model. It needs Arrow, which is optional and slow to import."""
-    import_extra("pyarrow", "data")
     return import_extra("dualrl_plugins.data.decisions", "data")
 
 

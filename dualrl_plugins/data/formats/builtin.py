@@ -19,7 +19,6 @@ def dualrl_formats() -> Factories:
 
 
 def _needing_arrow(module: str) -> Any:
-    import_extra("pyarrow", "data")
     return import_extra(f"{__package__}.{module}", "data")
 
 
