@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dualrl_plugins.data.fields import count_rows
 from dualrl_plugins.data.replay import Replay, Transitions, map_leaves
 from dualrl_plugins.interfaces.objective import Batch, Objective
 from dualrl_plugins.nn.policies import NeuralPolicy
@@ -90,14 +91,12 @@ class Batches(Feed):
         fields["masks"] = rows.action_masks
         if needs & {"rewards", "discounts", "next_features", "next_actions", "costs"}:
             fields |= self._outcomes(slots, rows, fields["features"])
-        for name in needs & {"noise", "next_noise"} and ("noise", "next_noise"):
+        if needs & {"noise", "next_noise"}:
             shape = (len(slots), policy.actor.size)
-            fields[name] = torch.randn(shape, generator=self._generator, device=policy.device)
+            for name in ("noise", "next_noise"):
+                fields[name] = torch.randn(shape, generator=self._generator, device=policy.device)
         if "start_features" in needs and self.starts is not None:
-            chosen = self._draw(
-                len(next(iter(self.starts.values())) if isinstance(self.starts, dict) else self.starts),
-                len(slots),
-            )
+            chosen = self._draw(count_rows(self.starts), len(slots))
             fields["start_features"] = policy.scaler(map_leaves(lambda leaf: leaf[chosen], self.starts))
             fields["start_masks"] = None if self.start_masks is None else self.start_masks[chosen]
         if "groups" in needs:

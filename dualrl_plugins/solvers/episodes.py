@@ -8,6 +8,7 @@ from scipy.optimize import brentq
 from scipy.special import softmax
 from torch import Tensor
 
+from dualrl_plugins.data.episodes import first_rows
 from dualrl_plugins.data.replay import Replay
 
 MIN_GROUPS = 200  # long episodes are cut up, so that every fold sees each kind of behaviour
@@ -58,7 +59,7 @@ class Episodes:
         weights, data = np.ones(self._size + 1, np.float32), self._dataset
         if data is not None and data.rewards is not None and self._share < 1 and len(self._ends) > 1:
             lengths = data.episode_lengths()
-            returns = np.add.reduceat(data.rewards.clip(*self._bounds), self._ends + 1 - lengths, dtype=float)
+            returns = np.add.reduceat(data.rewards.clip(*self._bounds), first_rows(self._ends), dtype=float)
             # An episode that was cut short would have gone on as it was going.
             returns *= np.where(data.terminations[self._ends], 1, lengths.max() / lengths)
             if lengths.max() > 1:  # weighing single steps by their reward would only pick the lucky ones

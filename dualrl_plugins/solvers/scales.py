@@ -67,16 +67,17 @@ class Scales:
 
     def _summarise(self, replay: Replay) -> Rewards:
         data, progress = replay.data, self._objective.progress
-        endings = 1 - progress.gamma * ~data.terminations.cpu().numpy() if progress.gamma == 1 else None
-        if endings is not None and not endings.any() and not progress.online:
+        ended = data.terminations.cpu().numpy()
+        if progress.gamma == 1 and not ended.any() and not progress.online:
             raise ValueError("gamma=1 needs episodes that end, but no step in the data terminates.")
-        horizon = 1 / (1 - progress.gamma) if endings is None else len(endings) / max(endings.sum(), 1)
+        horizon = len(ended) / max(ended.sum(), 1) if progress.gamma == 1 else 1 / (1 - progress.gamma)
         if "rewards" not in self._objective.needs:
             return Rewards(*UNIT_REWARDS, 1.0, horizon, 0.0, 1.0, 0.0)
-        rewards, ended = data.rewards.cpu().numpy().copy(), data.terminations.cpu().numpy()
+        rewards = data.rewards.cpu().numpy().copy()
         if replay.n_offline:  # only a log has strays: an env's rewards are all real
             logged = rewards[: replay.n_offline]
-            self.reward_bounds = reward_range(logged)
+            if math.isinf(self.reward_bounds[0]):  # the log never changes, so it is sorted once
+                self.reward_bounds = reward_range(logged)
             logged.clip(*self.reward_bounds, out=logged)
         lost = np.where(ended, np.float32(1), np.float32(1 - progress.gamma))  # the share of the future
         level = float(

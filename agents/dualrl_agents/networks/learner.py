@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from dualrl_plugins.core.schedules import Schedule
+from dualrl_plugins.data.episodes import first_rows
 from dualrl_plugins.data.fields import in_chunks
 from dualrl_plugins.data.replay import Replay, Transitions, as_tensors, map_leaves
 from dualrl_plugins.interfaces.objective import Networks, Objective
@@ -54,7 +55,7 @@ class NetworkLearner:
             )
         self.batches.starts = None if starts is None else as_tensors(starts, self.agent.device)
         if dataset.action_masks is not None and dataset.initial_observations is None and dataset.n_episodes:
-            firsts = dataset.episode_ends + 1 - dataset.episode_lengths()
+            firsts = first_rows(dataset.episode_ends)
             self.batches.start_masks = as_tensors(dataset.action_masks[firsts], self.agent.device)
 
     # Online

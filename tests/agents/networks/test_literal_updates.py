@@ -11,6 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 from dualrl_plugins import Batch, Networks, get
 from dualrl_plugins.interfaces.objective import Progress
+from dualrl_plugins.losses import beyond_spread
 from dualrl_plugins.nn.policies import MlpPolicy
 from dualrl_plugins.objectives.bc import BC
 from dualrl_plugins.objectives.budgets import Budgeted
@@ -104,6 +105,24 @@ def test_dual_v():
     assert by_weight > 0 and by_bias == pytest.approx(0)  # E[(1 - w)·s] and E[1 - w]
     found = objective.metrics(statistics)["objective"].mean()
     assert found.item() == pytest.approx((1 - 1.5 + 1.25 + 2 - 0.75) / 2)  # V - γV' + y + y²/4
+
+
+def test_a_continuous_policy_climbs_as_far_as_the_critics_are_reliable():
+    objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, reach=2.0)
+    objective.reliability.fill_(0.25)
+    # The slope of 2 asks for more than the reach, 2·0.25. The weighted actions pull by 0.25.
+    assert slope(run(objective)[0].auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.25 - 0.5])
+
+
+def test_an_advantage_counts_only_beyond_the_members_spread():
+    members = torch.tensor([[1.0, -1, -0.5], [2, -2, 0.5], [3, -3, 1.5]])
+    assert beyond_spread(members, torch.ones(1)).tolist() == pytest.approx([1, -1, 0])
+
+
+def test_the_reference_weighs_each_row_in_the_policys_loss():
+    objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, extraction="cloning")
+    losses, _ = run(objective, BATCH._replace(weights=torch.tensor([[2.0, 0]])))
+    assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.75])
 
 
 def test_free_dual_v():
