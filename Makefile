@@ -2,6 +2,8 @@ BIN := .venv/bin
 # uv reads .python-version, and fetches that Python where it is missing.
 UV := $(or $(shell command -v uv),.venv-uv/bin/uv)
 INSTALL := $(UV) pip install --quiet --python .venv --editable
+# uv installs no bytecode. Unless Python may keep its own, every process compiles torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint
 
