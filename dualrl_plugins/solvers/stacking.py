@@ -54,4 +54,12 @@ class StackedProblem(NetworkProblem):
             for own, stacked in zip([*_per_run(run.objective), *_moments(run)], tensors, strict=True):
                 own.copy_(stacked.chunk(len(self._runs))[index])
             run.optimiser.corrections.copy_(self.optimiser.corrections)
-            run.updates, run.statistics = self.updates, {}
+            run.updates = self.updates
+            run.statistics = {name: self._share(value, index) for name, value in self.statistics.items()}
+
+    def _share(self, statistic: Tensor, index: int) -> Tensor:
+        """The runs lie before the rows, as in (critics, runs, rows), or else first."""
+        for axis in (statistic.dim() - 2, 0):
+            if statistic.dim() and statistic.shape[axis] == len(self._runs):
+                return statistic.narrow(axis, index, 1).clone()
+        return statistic.clone()

@@ -20,42 +20,59 @@ def learn_together[A](agents: Sequence[A], total_timesteps: int) -> Sequence[A]:
     """
     runs: Sequence[Any] = agents
     for agent in runs:
-        if not isinstance(getattr(agent, "learner", None), NetworkLearner) or agent.online:
-            raise ValueError("Only agents that learn an objective on networks, offline, can be stacked.")
-        if not agent.solver.stackable:
-            raise ValueError(
-                f"{type(agent.solver).__name__} would couple the runs, so they cannot be stacked."
-            )
+        check_stackable(agent)
         agent.learn(0, log_interval=None)
-        agent.learner.prepare()
-        first, own = _shape_of(runs[0]), _shape_of(agent)
-        if differing := sorted(name for name in first | own if first.get(name) != own.get(name)):
-            raise ValueError(
-                f"Stacked agents may differ only in fractional settings, not in {', '.join(differing)}."
-            )
-    problem = StackedProblem([agent.learner.problem for agent in runs])
-    schedule = [
-        [[agent.learner.learning_rate(1 - done / total_timesteps)] for agent in runs]
-        for done in range(total_timesteps)
-    ]
-    start = problem.updates
-    try:
-        for rates in torch.tensor(schedule, device=runs[0].device):
-            problem.objective.progress.learning_rate.copy_(rates)
-            problem.update(runs[0].solver)
-        problem.check()
-    finally:
-        problem.hand_back()
-        for agent in runs:
-            agent.num_timesteps, agent._total_timesteps = problem.updates - start, total_timesteps
-            agent._n_updates += agent.num_timesteps
-            agent.learner.knows_log = True
+    stack = Stack(runs, total_timesteps)
+    stack.learn_until(total_timesteps)
     for agent in runs:
         agent.learner.finish()
     return agents
 
 
-def _shape_of(agent: Any) -> dict[str, Any]:
+def check_stackable(agent: Any) -> None:
+    if not isinstance(getattr(agent, "learner", None), NetworkLearner) or agent.online:
+        raise ValueError("Only agents that learn an objective on networks, offline, can be stacked.")
+    if not agent.solver.stackable:
+        raise ValueError(f"{type(agent.solver).__name__} would couple the runs, so they cannot be stacked.")
+
+
+class Stack:
+    """Takes agents from the timestep that they share towards `total_timesteps`, a stretch at a time."""
+
+    def __init__(self, agents: Sequence[Any], total_timesteps: int) -> None:
+        self.agents = agents
+        for agent in agents:
+            agent._total_timesteps = max(agent._total_timesteps, total_timesteps)
+            agent.learner.prepare()
+            first, own = shape_of(agents[0]), shape_of(agent)
+            if differing := sorted(name for name in first | own if first.get(name) != own.get(name)):
+                raise ValueError(
+                    f"Stacked agents may differ only in fractional settings, not in {', '.join(differing)}."
+                )
+        self._problem = StackedProblem([agent.learner.problem for agent in agents])
+
+    def learn_until(self, timestep: int) -> None:
+        """Afterwards each agent can act, log and be saved as if it had come this far alone."""
+        problem, first = self._problem, self.agents[0]
+        schedule = [
+            [[agent.learner.learning_rate(1 - done / agent._total_timesteps)] for agent in self.agents]
+            for done in range(first.num_timesteps, timestep)
+        ]
+        start = problem.updates
+        try:
+            for rates in torch.tensor(schedule, device=first.device):
+                problem.objective.progress.learning_rate.copy_(rates)
+                problem.update(first.solver)
+            problem.check()
+        finally:
+            problem.hand_back()
+            for agent in self.agents:
+                agent.num_timesteps += problem.updates - start
+                agent._n_updates += problem.updates - start
+                agent.learner.knows_log = True
+
+
+def shape_of(agent: Any) -> dict[str, Any]:
     """All that decides the shapes and the branches of an update."""
     objective, learner = agent.learner.objective, agent.learner
     settings = {field.name: getattr(agent.options, field.name) for field in dataclasses.fields(agent.options)}
@@ -68,8 +85,5 @@ def _shape_of(agent: Any) -> dict[str, Any]:
     parts = {"solver": type(agent.solver), "divergence": type(getattr(agent, "divergence", None))}
     sizes = [tensor.shape for tensor in objective.state_dict().values()]
     given = [field is None for field in learner.problem.feed.get(0)], type(learner.problem.feed)
-    return (
-        shape
-        | parts
-        | {"class": type(agent), "spaces": sizes, "data": given, "updates": learner.problem.updates}
-    )
+    updates = learner.problem.updates, agent.num_timesteps
+    return shape | parts | {"class": type(agent), "spaces": sizes, "data": given, "updates": updates}
