@@ -36,12 +36,17 @@ class Feed:
         """How many batches a block has, then all else that its contents depend on."""
         raise NotImplementedError
 
-    def get(self, number: int) -> Batch:
+    def locate(self, number: int) -> tuple[Batch, int]:
+        """The block that holds a batch, and its position there."""
         count, *rest = self.key()
         block, position = divmod(number, count)
         if self._key != (key := (block, count, *rest)):
             self._key, self._block = key, self.block(block, count)
-        return map_batch(lambda leaf: leaf[position], self._block)
+        return self._block, position
+
+    def get(self, number: int) -> Batch:
+        block, position = self.locate(number)
+        return map_batch(lambda leaf: leaf[position], block)
 
 
 class Batches(Feed):

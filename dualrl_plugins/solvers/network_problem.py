@@ -14,6 +14,7 @@ from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.guard import LastGood
 from dualrl_plugins.solvers.batches import Feed
 from dualrl_plugins.solvers.graphs import Graphs
+from dualrl_plugins.solvers.tapes import Tapes
 
 CHECK_INTERVAL = 500
 MAX_VALUE_EXCESS = 100  # times the span of the returns that the rewards allow
@@ -34,12 +35,15 @@ class NetworkProblem(DualProblem):
         self._last_good: LastGood | None = None
         self._kept_at = self._verified_at = 0
         self.graphs: Graphs | None = None
+        self.tapes = Tapes(self) if self.rate.is_cpu and extractor is None else None
 
     def update(self, solver: DualSolver) -> None:
         if self._last_good is None or self.updates % CHECK_INTERVAL == 0:
             self.check()
         if self.graphs is not None:
             self.graphs.replay(solver, self.feed.get(self.updates))
+        elif self.tapes is not None and solver.capturable:
+            self.tapes.replay(solver)
         else:
             solver.step(self)
 
@@ -103,6 +107,8 @@ class NetworkProblem(DualProblem):
             size = float(self.statistics["value"].detach().abs().mean(-1).max())
             if not size <= MAX_VALUE_EXCESS * self.value_span:
                 self._give_up("values have grown far beyond any return")
+        if self.tapes is not None:
+            self.tapes.doubt()
         self._last_good, self._kept_at = LastGood(self.optimiser, tensors=self.state()), self.updates
 
     def _give_up(self, cause: str) -> None:

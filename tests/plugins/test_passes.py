@@ -1,11 +1,12 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dualrl_plugins.nn.mlp import MLP, run_layers
 
 WIDTHS = st.sampled_from([1, 3, 16, 23, 64, 70, 130])
+ROWS = st.sampled_from([1, 2, 6, 9, 17, 50])
 
 
 def both_ways(sizes, rows, count, normalise, frozen=False):
@@ -24,7 +25,8 @@ def both_ways(sizes, rows, count, normalise, frozen=False):
     return [x] if frozen else [x, *network.layers], ours, theirs.float()
 
 
-@given(st.tuples(*[WIDTHS] * 4), st.integers(1, 9), st.integers(1, 3), st.booleans(), st.booleans())
+@settings(phases=[Phase.generate])
+@given(st.tuples(*[WIDTHS] * 4), ROWS, st.integers(1, 3), st.booleans(), st.booleans())
 def test_outputs_and_gradients_are_torchs(sizes, rows, count, normalise, frozen):
     inputs, ours, theirs = both_ways(sizes, rows, count, normalise, frozen)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
