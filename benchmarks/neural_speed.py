@@ -1,23 +1,30 @@
-"""Updates a second through `learn`, and `predict`'s latency, beside d3rlpy. One thread, batch 256.
+"""Updates a second through `learn`, sampling included, beside JAX and d3rlpy. One core, batch 256.
 
-python benchmarks/neural_speed.py PEER_PYTHON
+    python benchmarks/neural_speed.py [--jax PYTHON] [--d3rlpy PYTHON] [--threads]
+
+Each side works in turn, for a short while and several times over, and is charged its processor time. A ratio
+is the median over those rounds, with their lowest and highest. Make each peer an environment of its own:
+`pip install jax optax`, and `pip install d3rlpy` under Python 3.11.
 """
 
 import argparse
+import contextlib
+import functools
+import os
 import tempfile
 import time
 from pathlib import Path
 
-import d3rlpy_peer
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from peers import seconds, served
 
-from dualrl_agents import IQL, DualQ, DualV
+from dualrl_agents import IQL, DualQ, DualV, learn_together
 from dualrl_plugins import Dataset
 
-CASES = [(cls, "iql", width, updates) for cls in (IQL, DualV) for width, updates in ((256, 400), (64, 1000))]
-CASES += [(DualQ, "cql", 256, 50)]
+HERE = Path(__file__).parent
+STACKED = 8
 
 
 def random_dataset(rows=20_000):
@@ -29,38 +36,114 @@ def random_dataset(rows=20_000):
     return Dataset(observations, actions, rewards, following, ends, action_space=Box(-1, 1, (6,)))
 
 
-def seconds_each(work, count):
-    started = time.perf_counter()
-    work(count)
-    return (time.perf_counter() - started) / count
+def build(cls, dataset, width, seed=0):
+    return cls("MlpPolicy", dataset=dataset, seed=seed, policy_kwargs={"net_arch": [width, width]})
 
 
-def compare(python, path, agent_class, algorithm, width, peer_updates):
-    dataset = Dataset.load(path)
-    agent = agent_class("MlpPolicy", dataset=dataset, policy_kwargs={"net_arch": [width, width]}).learn(20)
-    update = seconds_each(agent.learn, 2000)
-    one = dataset.observations[0]
-    predict = seconds_each(lambda count: [agent.predict(one, deterministic=True) for _ in range(count)], 2000)
-    peer = d3rlpy_peer.ask(python, algorithm=algorithm, data=str(path), updates=peer_updates, width=width)
-    peer_update = peer["seconds"] / peer_updates
-    print(
-        f"| {agent_class.__name__} / {algorithm.upper()} | 2×{width} | {1 / update:.0f} "
-        f"| {1 / peer_update:.0f} | {peer_update / update:.1f}x "
-        f"| {predict * 1e6:.0f} | {peer['predict_seconds'] * 1e6:.0f} |"
-    )
+def ours(cls, dataset, width):
+    return functools.partial(seconds, build(cls, dataset, width).learn)
+
+
+def race(sides, rounds, turn):
+    """Each side's updates a second in each round. A side maps a count of updates to their seconds."""
+    counts = []
+    for side in sides:
+        side(2)  # compiles
+        count = 2
+        while (spent := side(count)) < turn / 8:
+            count *= 4
+        counts.append(max(round(count * turn / spent), 2))
+    return np.array([[n / side(n) for side, n in zip(sides, counts, strict=True)] for _ in range(rounds)]).T
+
+
+def report(name, own, peer):
+    ratios = own / peer
+    spread = f"{np.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
+    print(f"| {name} | {np.median(own):,.0f} | {np.median(peer):,.0f} | {spread} |", flush=True)
+
+
+def beside_jax(python, dataset, path, run):
+    print("\n| Networks | Our `IQL` | IQL in JAX | Ratio |\n|---|---|---|---|")
+    peer = functools.partial(served, python, HERE / "jax_peer.py", data=str(path))
+    for width in (64, 128, 256):
+        with peer(width=width) as jax:
+            report(f"2×{width}", *run([ours(IQL, dataset, width), jax]))
+    agents = [build(IQL, dataset, 64, seed) for seed in range(STACKED)]
+    with peer(width=64) as alone, peer(width=64, runs=STACKED) as mapped:
+        stack = functools.partial(seconds, functools.partial(learn_together, agents))
+        own, in_turn, by_vmap = run([stack, alone, mapped], turns=3)
+    report(f"{STACKED} runs of 2×64, JAX's in turn", STACKED * own, in_turn)
+    report(f"{STACKED} runs of 2×64, JAX's by `vmap`", STACKED * own, STACKED * by_vmap)
+
+
+def beside_d3rlpy(python, dataset, path, run):
+    print("\n| Ours / theirs | Ours | d3rlpy | Ratio |\n|---|---|---|---|")
+    cases = [("iql", 64, [IQL, DualV]), ("iql", 256, [IQL, DualV]), ("cql", 256, [DualV, DualQ])]
+    for algorithm, width, classes in cases:
+        request = {"algorithm": algorithm, "width": width, "data": str(path), "serves": True}
+        with served(python, HERE / "d3rlpy_peer.py", **request) as d3rlpy:
+            *own, peer = run([*(ours(cls, dataset, width) for cls in classes), d3rlpy])
+        for cls, rates in zip(classes, own, strict=True):
+            report(f"`{cls.__name__}` / {algorithm.upper()}, 2×{width}", rates, peer)
+
+
+def alone(dataset, run):
+    """It comes first, so the first start finds no kernel compiled."""
+    print("| Default networks | Start, s | Updates a second |\n|---|---|---|")
+    for cls in (DualV, DualQ, IQL):
+        learn = functools.partial(seconds, cls("MlpPolicy", dataset=dataset, seed=0).learn)
+        print(f"| `{cls.__name__}` | {learn(2):.1f} | {np.median(run([learn])):,.0f} |", flush=True)
+
+
+def by_threads(dataset, run):
+    """By the clock on the wall, so it needs a quiet machine."""
+    counts = [2**power for power in range(os.process_cpu_count().bit_length())]
+    print(f"\n| `IQL`, by threads | {' | '.join(map(str, counts))} |\n|---{'|---' * len(counts)}|")
+
+    def timed(threads, agent, updates):
+        torch.set_num_threads(threads)
+        started = time.perf_counter()
+        agent.learn(updates)
+        return time.perf_counter() - started
+
+    for width in (64, 256, 512):
+        rates = run([functools.partial(timed, count, build(IQL, dataset, width)) for count in counts])
+        print(f"| 2×{width} | {' | '.join(f'{rate:,.0f}' for rate in np.median(rates, 1))} |", flush=True)
+
+
+@contextlib.contextmanager
+def one_core():
+    """Peers inherit it, and JAX sizes its pool of threads by it."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [max(allowed)])
+    torch.set_num_threads(1)
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--jax", metavar="PYTHON", help="a Python that has jax and optax")
+    parser.add_argument("--d3rlpy", metavar="PYTHON", help="a Python that has d3rlpy")
+    parser.add_argument("--threads", action="store_true", help="also show how the rate grows with threads")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.4, help="of each side's turn")
+    arguments = parser.parse_args()
+
+    def run(sides, turns=1):
+        return race(sides, arguments.rounds, turns * arguments.seconds)
+
+    dataset = random_dataset(100_000)
+    with tempfile.TemporaryDirectory() as folder, one_core():
+        dataset.save(path := Path(folder) / "data.npz")
+        alone(dataset, run)
+        if arguments.jax:
+            beside_jax(arguments.jax, dataset, path, run)
+        if arguments.d3rlpy:
+            beside_d3rlpy(arguments.d3rlpy, dataset, path, run)
+    if arguments.threads:
+        by_threads(dataset, run)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer_python", help="a Python that has d3rlpy")
-    python = parser.parse_args().peer_python
-    torch.set_num_threads(1)
-    print(
-        "| Ours / theirs | Networks | Updates/s | d3rlpy | Ratio | predict, µs | d3rlpy |\n"
-        + "|---" * 7
-        + "|"
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        random_dataset().save(path := Path(folder) / "data.npz")
-        for case in CASES:
-            compare(python, path, *case)
+    main()
