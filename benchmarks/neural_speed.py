@@ -20,7 +20,8 @@ import torch
 from gymnasium.spaces import Box
 from peers import seconds, served
 
-from dualrl_agents import IQL, DualQ, DualV, learn_together
+from dualrl_agents import IQL, DualQ, DualV
+from dualrl_agents.networks.stacking import Stack
 from dualrl_plugins import Dataset
 
 HERE = Path(__file__).parent
@@ -68,10 +69,13 @@ def beside_jax(python, dataset, path, run):
     for width in (64, 128, 256):
         with peer(width=width) as jax:
             report(f"2×{width}", *run([ours(IQL, dataset, width), jax]))
-    agents = [build(IQL, dataset, 64, seed) for seed in range(STACKED)]
+    agents = [build(IQL, dataset, 64, seed).learn(0) for seed in range(STACKED)]
+    stack = Stack(agents, 30_000)  # what `learn_together` runs. Like JAX's, its start is left out
     with peer(width=64) as alone, peer(width=64, runs=STACKED) as mapped:
-        stack = functools.partial(seconds, functools.partial(learn_together, agents))
-        own, in_turn, by_vmap = run([stack, alone, mapped], turns=3)
+        together = functools.partial(
+            seconds, lambda count: stack.learn_until(agents[0].num_timesteps + count)
+        )
+        own, in_turn, by_vmap = run([together, alone, mapped], turns=2)
     report(f"{STACKED} runs of 2×64, JAX's in turn", STACKED * own, in_turn)
     report(f"{STACKED} runs of 2×64, JAX's by `vmap`", STACKED * own, STACKED * by_vmap)
 

@@ -48,13 +48,14 @@ class Adam:
         """A tensor `rate` holds one number, or one for each entry of `flat`."""
         gradient = torch.cat([part.reshape(-1) for part in gradients], out=self._scratch)
         self.corrections.lerp_(self._ones, self._shares)
-        self.means.lerp_(gradient, 1 - self.betas[0])
-        self.squares.lerp_(gradient.square_(), 1 - self.betas[1])
         root = self._second.sqrt()
+        length = root / self._first * rate
+        self.means.lerp_(gradient, 1 - self.betas[0])
+        self.squares.lerp_(gradient.mul_(gradient), 1 - self.betas[1])
         sizes = torch.sqrt(self.squares, out=self._scratch).add_(root, alpha=EPSILON)
         if self._weight_decay:
             self.flat.mul_(1 - rate * self._weight_decay)
-        self.flat.addcmul_(torch.div(self.means, sizes, out=sizes), root * rate / self._first, value=-1)
+        self.flat.addcmul_(torch.div(self.means, sizes, out=sizes), length, value=-1)
 
     def descend(self, loss: Tensor, rate: float | Tensor) -> None:
         self.step(self.gradients(loss), rate)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -14,6 +14,9 @@ from dualrl_plugins.nn.policies import NeuralPolicy
 from dualrl_plugins.solvers.episodes import Episodes
 from dualrl_plugins.solvers.scales import Scales
 
+if TYPE_CHECKING:
+    from dualrl_plugins.nn.native.tape import Tape
+
 BLOCK_NUMBERS = {"cpu": 2**17}  # gathering this much at once pays for its overhead and stays in cache
 GPU_BLOCK_NUMBERS = 2**21
 SEED_STRIDE = 0x9E3779B1  # between blocks. A generator may keep only a seed's lowest 32 bits
@@ -21,6 +24,11 @@ SEED_STRIDE = 0x9E3779B1  # between blocks. A generator may keep only a seed's l
 
 def map_batch(function: Any, *batches: Batch) -> Batch:
     return Batch(*(map_leaves(function, *fields) for fields in zip(*batches, strict=True)))
+
+
+class _Uncopied(dict[str, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Uncopied, ()  # a copy's tensors lie elsewhere
 
 
 class Feed:
@@ -65,6 +73,7 @@ class Batches(Feed):
         self.seed = 0
         self.starts: Any = None  # raw start observations, as tensors
         self.start_masks: Tensor | None = None
+        self._taped = _Uncopied()
         self._generator = torch.Generator(policy.device)
         numbers = BLOCK_NUMBERS.get(policy.device.type, GPU_BLOCK_NUMBERS)
         self._per_block = 1 if policy.extractor else max(numbers // (size * (policy.n_features + 8)), 1)
@@ -80,7 +89,28 @@ class Batches(Feed):
         return 1 if self._objective.progress.online else self._per_block, self.seed, self._scales.version
 
     def block(self, number: int, count: int) -> Batch:
+        tape = self._tape(count)
         self._generator.manual_seed((self.seed + SEED_STRIDE * number) % 2**63)
+        if tape is None:
+            return self._make(count)
+        tape.play()
+        return map_batch(torch.clone, Batch(*tape.results))
+
+    def _tape(self, count: int) -> Tape | None:
+        """`_make` as machine code, while the data and its scaling stand still."""
+        policy = self._policy
+        if self._objective.progress.online or policy.extractor or policy.device.type != "cpu":
+            return None
+        from dualrl_plugins.nn.native.tape import record  # loads LLVM, which acting can do without
+
+        held = [self.starts, self.start_masks, *policy.scaler.buffers()]
+        key = count, self.size, self._scales.version, self.replay.n_added, *map(id, held)
+        if self._taped.get("key") != key:
+            self._make(1)  # fills the caches
+            self._taped = _Uncopied(key=key, held=held, tape=record(lambda: self._make(count)))
+        return self._taped["tape"]
+
+    def _make(self, count: int) -> Batch:
         slots = self._draw(len(self.replay), count * self.size)
         return map_batch(lambda leaf: leaf.unflatten(0, (count, 1, self.size)), self._gather(slots))
 

@@ -48,6 +48,14 @@ ALONG_AXES = {
     "joins": slopes(lambda x, y: torch.cat([torch.stack([x, x * y], -1), x[..., None]], -1)),
     "parts": slopes(lambda x, y: x[..., -4:-1] * x[..., -2, None] + x.transpose(0, -1).contiguous()[1].sum()),
 }
+ALONG_AXES["gathers"] = lambda x, y: [
+    x.gather(-1, (x > y).long()[..., :3]),
+    x.gather(0, (x > 0).long()),
+    (x > 0).index_select(0, picks := (x.flatten()[:5] > 0).long()),
+    x.index_select(-1, picks),
+    x[picks - 1],
+    x[..., picks],
+]
 LEFT_TO_TORCH = {
     "functions": slopes(lambda x, y: x.sin() + y.abs().log1p() + x**3 + x.log_softmax(-1)),
     "pairs": slopes(lambda x, y: x.max(-1).values + (x * y).sort(-1).values[..., 0] + x.std(-1)),
@@ -110,6 +118,23 @@ def test_functions_are_exact_to_rounding_and_keep_infinities_and_nan(name):
     tape.play()
     exact = [one.float() for one in work(x.double())]
     torch.testing.assert_close(tape.results, exact, atol=1e-37, rtol=5e-7, equal_nan=True)
+
+
+def test_long_vectors_are_taken_in_blocks_only_where_that_changes_nothing():
+    def work(x, y):
+        z = (x * y).add_(x).tanh()
+        return [z * z[-1], z.clone().add_(1)[1:] - x[:-1], (z + 1).sin() * 2]
+
+    replayed(work, (70_001,))
+
+
+def test_an_index_out_of_range_is_an_error():
+    index = torch.tensor([0, 2])
+    tape = Tape(*record(lambda: torch.ones(3, 20).index_select(0, index)))
+    for stray in (3, -1, 2**40):
+        index[1] = stray
+        with pytest.raises(IndexError):
+            tape.play()
 
 
 def test_changes_in_place_are_undone_and_then_repeated():

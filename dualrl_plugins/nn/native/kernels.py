@@ -63,6 +63,14 @@ class Frame:
         builder.position_at_end(after)
         return results
 
+    def loops(self, body: Callable[[Any, Any], None]) -> None:
+        """The inner loop within the outer."""
+        self.loop(self.outer, lambda outer: self.loop(self.inner, lambda inner: body(outer, inner)))
+
+    def only_if(self, condition: Lanes) -> Any:
+        """A context for what is seldom done: when the first lane is true."""
+        return self.builder.if_then(self.builder.extract_element(condition.value, INT(0)), likely=False)
+
 
 class Operand:
     """A place in memory, which moves with the loops."""
@@ -98,6 +106,21 @@ class Place:
         else:
             value = lanes.to(self._stored).value
         self._builder.store(value, self._after(skip), align=1)
+
+    def row(self, width: int, skip: int = 0) -> list[Lanes]:
+        """A register at a time. LLVM would take a long vector of an odd width a lane at a time."""
+        return [self.load(min(LANES, width - first), skip + first) for first in range(0, width, LANES)]
+
+    def store_row(self, pieces: Iterable[Lanes], skip: int = 0) -> None:
+        for index, piece in enumerate(pieces):
+            self.store(piece, skip + index * LANES)
+
+    def moved(self, entries: Lanes) -> Place:
+        """As many entries on as the first lane says."""
+        skip = self._builder.extract_element(entries.value, INT(0))
+        return Place(
+            self._builder, self._builder.gep(self._pointer, [skip], source_etype=self._stored), self._stored
+        )
 
     def _after(self, skip: int) -> Any:
         if not skip:

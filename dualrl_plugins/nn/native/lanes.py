@@ -143,6 +143,8 @@ class Lanes:
 
     def shuffled(self, picks: Sequence[int], other: Lanes | None = None) -> Lanes:
         """The lanes that `picks` names, those of `other` counting on from these."""
+        if list(picks) == list(range(self.width)):
+            return self
         mask = _literal(INT32, len(picks), f"<{', '.join(f'i32 {pick}' for pick in picks)}>")
         return self.wrap(self.builder.shuffle_vector(self.value, (other or self).value, mask))
 

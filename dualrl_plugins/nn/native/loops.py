@@ -48,15 +48,33 @@ def same(x: Lanes) -> Lanes:
 def apply(program: Program, formula: Formula, out: View, *inputs: Input) -> None:
     """out = formula(*inputs), which are broadcast."""
     views = _views(program, out, inputs)
-    axes = _axes(out.shape, views) or [_lone(views)]
-    if axes[-1].fits_lanes:
+    for piece, lanes, width, loops in _cover(views):
+        _add(program, (_write_map, formula, out.dtype, _kinds(inputs, piece, lanes), width), piece, loops)
+
+
+def gather(program: Program, out: View, source: View, axis: int, index: View, *, wraps: bool = False) -> None:
+    """As `torch.gather`, with `index` broadcast. It counts from the end where it is negative, if it `wraps`."""
+    first = replace(source, shape=out.shape).narrow(axis, 0, 1)
+    fixed = out.dtype, source.shape[axis], source.strides[axis], wraps
+    views = [out, first, index, program.fault]
+    for piece, _, width, loops in _cover(views, lambda lanes: lanes.strides == (1, 1, 0, 0)):
+        _add(program, (_write_gathering, width, *fixed), piece, loops)
+
+
+def _cover(
+    views: Sequence[View], suits: Callable[[Axis], bool] = lambda axis: axis.fits_lanes
+) -> Iterator[tuple[list[View], Axis, int, list[Axis]]]:
+    """Parts of the output. Of each: the start, the axis of the lanes, their number, and the loops."""
+    axes = _axes(views[0].shape, views) or [_lone(views)]
+    if suits(axes[-1]):
         pieces = _pieces(views, axes.pop(), LANES)
     else:
-        pieces = iter([(views, _lone(views), _lone(views), 1)])
+        pieces = iter([(list(views), _lone(views), _lone(views), 1)])
     for piece, lanes, blocks, width in pieces:
-        *others, outer, inner = [_lone(views), *sorted([*axes, blocks], key=_size)]
-        kernel = _write_map, formula, out.dtype, _kinds(inputs, piece, lanes), width
-        _add(program, kernel, piece, others, outer, inner)
+        # The two longest axes become the kernel's loops, and it goes through memory in order.
+        *others, second, longest = [_lone(views), *sorted([*axes, blocks], key=_size)]
+        in_order = second.size == 1 or second.strides > longest.strides or width == 1
+        yield piece, lanes, width, [*others, *((second, longest) if in_order else (longest, second))]
 
 
 def reduce(program: Program, how: Reduction, formula: Formula, out: View, *inputs: Input) -> None:
@@ -79,9 +97,8 @@ def reduce(program: Program, how: Reduction, formula: Formula, out: View, *input
     else:
         pieces = iter([(views, _lone(views), _lone(views), 1)])
     for piece, lanes, blocks, width in pieces:
-        *others, outer = sorted([*kept, blocks], key=_size)
         kernel = _write_reduction, formula, _kinds(inputs, piece, lanes), width, how, along
-        _add(program, kernel, piece, others, outer, inner)
+        _add(program, kernel, piece, [*sorted([*kept, blocks], key=_size), inner])
 
 
 _size = operator.attrgetter("size")
@@ -132,9 +149,8 @@ def _kinds(inputs: Sequence[Input], views: Sequence[View], lanes: Axis) -> Kinds
     return tuple(None if one is None else next(found) for one in inputs)
 
 
-def _add(
-    program: Program, kernel: Any, views: Sequence[View], others: Sequence[Axis], outer: Axis, inner: Axis
-) -> None:
+def _add(program: Program, kernel: Any, views: Sequence[View], loops: Sequence[Axis]) -> None:
+    *others, outer, inner = loops
     for indices in itertools.product(*(range(axis.size) for axis in others)):
         walks = map(Walk, _moved(views, others, indices), outer.strides, inner.strides, strict=True)
         program.add(kernel, (outer.size, inner.size), *walks)
@@ -157,10 +173,23 @@ def _read(frame: Frame, dtype: torch.dtype, kinds: Kinds, width: int) -> tuple[O
 def _write_map(frame: Frame, formula: Formula, dtype: torch.dtype, kinds: Kinds, width: int) -> None:
     out, inputs = _read(frame, dtype, kinds, width)
 
-    def write_row(row: Any) -> None:
-        frame.loop(frame.inner, lambda column: out.at(row, column).store(formula(*inputs(row, column))))
+    frame.loops(lambda *indices: out.at(*indices).store(formula(*inputs(*indices))))
 
-    frame.loop(frame.outer, write_row)
+
+def _write_gathering(
+    frame: Frame, width: int, dtype: torch.dtype, size: int, stride: int, wraps: bool
+) -> None:
+    out, source, indices, fault = frame.operands([dtype, dtype, torch.int64, torch.int64])
+
+    def write_entry(*turn: Any) -> None:
+        index = indices.at(*turn).load(1)
+        index = (index < 0).choose(index + size, index) if wraps else index
+        strays = (index < 0) | (index >= size)
+        with frame.only_if(strays):
+            fault.at().store(strays)
+        out.at(*turn).store(source.at(*turn).moved((~strays).choose(index, 0) * stride).load(width))
+
+    frame.loops(write_entry)
 
 
 def _write_reduction(
@@ -168,12 +197,15 @@ def _write_reduction(
 ) -> None:
     out, inputs = _read(frame, torch.float32, kinds, width)
 
+    # LLVM keeps a vector whole from one turn to the next only if its width is a power of two.
+    picks = [min(lane, width) for lane in range(1 << (width - 1).bit_length())]
+
     def write_row(row: Any) -> None:
-        (found,) = frame.loop(
-            frame.inner,
-            lambda column, so_far: [how.join(so_far, formula(*inputs(row, column)).to(FLOAT))],
-            [frame.filled(width, how.start)],
-        )
-        out.at(row).store(found.across(how.instruction) if along_lanes else found)
+        def join(column: Any, so_far: Lanes) -> list[Lanes]:
+            terms = formula(*inputs(row, column)).to(FLOAT)
+            return [how.join(so_far, terms.shuffled(picks, frame.filled(width, how.start)))]
+
+        (found,) = frame.loop(frame.inner, join, [frame.filled(len(picks), how.start)])
+        out.at(row).store(found.across(how.instruction) if along_lanes else found.shuffled(range(width)))
 
     frame.loop(frame.outer, write_row)

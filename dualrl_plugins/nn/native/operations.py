@@ -11,7 +11,7 @@ import torch
 
 from dualrl_plugins.nn.native.kernels import STORED
 from dualrl_plugins.nn.native.lanes import Lanes
-from dualrl_plugins.nn.native.loops import MAX, MIN, SUM, Formula, Reduction, apply, reduce, same
+from dualrl_plugins.nn.native.loops import MAX, MIN, SUM, Formula, Reduction, apply, gather, reduce, same
 from dualrl_plugins.nn.native.program import NUMBER_TYPES, Program
 from dualrl_plugins.nn.native.views import View
 
@@ -186,12 +186,36 @@ def _select_backward(program: Program, out: View, slope: View, _: Any, dim: int,
     apply(program, same, out.select(dim, index % out.shape[dim]), slope)
 
 
+def _gather(program: Program, out: View, x: View, dim: int, index: View, sparse_grad: bool = False) -> None:
+    if index.dtype != torch.int64 or not (x.shape and index.shape):
+        raise UnsupportedError
+    gather(program, out, x, dim, index)
+
+
+def _select_rows(program: Program, out: View, x: View, dim: int, index: View, wraps: bool = False) -> None:
+    if index.dtype != torch.int64 or len(index.shape) != 1 or not x.shape:
+        raise UnsupportedError
+    for _ in x.shape[dim % len(x.shape) + 1 :]:
+        index = index.unsqueeze(-1)
+    gather(program, out, x, dim, index, wraps=wraps)
+
+
+def _index(program: Program, out: View, x: View, indices: Sequence[View | None]) -> None:
+    *skipped, index = indices
+    if index is None or any(one is not None for one in skipped):
+        raise UnsupportedError
+    _select_rows(program, out, x, len(skipped), index, wraps=True)
+
+
 def _assign(program: Program, out: View, _: Any, source: Any, *__: Any) -> None:
     _entrywise(same, program, out, source)
 
 
 PLANNERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("copy", "fill", "full", "full_like"), _assign),
+    "gather": _gather,
+    "index_select": _select_rows,
+    "index": _index,
     "pow": _power,
     "sum": functools.partial(_reduction, SUM, same),
     "amax": functools.partial(_reduction, MAX, same),

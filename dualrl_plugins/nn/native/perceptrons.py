@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from dualrl_plugins.nn.native.kernels import LANES, Frame, Place
+from dualrl_plugins.nn.native.kernels import Frame
 from dualrl_plugins.nn.native.lanes import Lanes, total
 from dualrl_plugins.nn.native.loops import SUM, apply, reduce, same
 from dualrl_plugins.nn.native.products import LINE, multiply, padded
@@ -95,23 +95,18 @@ def _by_row(program: Program, writer: Any, *views: View) -> None:
     program.add((writer, width), (rows, 1), *(Walk(view, view.strides[0]) for view in views))
 
 
-def _row(place: Place, width: int) -> dict[int, Lanes]:
-    return {first: place.load(min(LANES, width - first), first) for first in range(0, width, LANES)}
-
-
 def _write_normalisation(frame: Frame, width: int) -> None:
     operands = frame.operands([torch.float32] * 3)
 
     def write_row(row: Any) -> None:
         own, activated, gains = (operand.at(row) for operand in operands)
-        pieces = _row(own, width)
-        mean = total([*pieces.values()]) * (1 / width)
-        pieces = {first: piece - mean.repeated(piece.width) for first, piece in pieces.items()}
-        gain = 1 / total([piece * piece for piece in pieces.values()]).times_plus(1 / width, EPSILON).sqrt()
+        pieces = own.row(width)
+        mean = total(pieces) * (1 / width)
+        pieces = [piece - mean.repeated(piece.width) for piece in pieces]
+        gain = 1 / total([piece * piece for piece in pieces]).times_plus(1 / width, EPSILON).sqrt()
         gains.store(gain)
-        for first, piece in pieces.items():
-            own.store(scaled := piece * gain.repeated(piece.width), first)
-            activated.store(scaled.rectified(), first)
+        own.store_row(pieces := [piece * gain.repeated(piece.width) for piece in pieces])
+        activated.store_row(piece.rectified() for piece in pieces)
 
     frame.loop(frame.outer, write_row)
 
@@ -122,11 +117,14 @@ def _write_pull_back(frame: Frame, width: int) -> None:
 
     def write_row(row: Any) -> None:
         own, normalised, gains = (operand.at(row) for operand in operands)
-        slopes, outputs, gain = _row(own, width), _row(normalised, width), gains.load(1)
-        mean = total([*slopes.values()]) * (1 / width)
-        against = total([slopes[first] * outputs[first] for first in slopes]) * (-1 / width)
-        for first, slope in slopes.items():
+        pairs, gain = list(zip(own.row(width), normalised.row(width), strict=True)), gains.load(1)
+        mean = total([slope for slope, _ in pairs]) * (1 / width)
+        against = total([slope * output for slope, output in pairs]) * (-1 / width)
+
+        def pulled(slope: Lanes, output: Lanes) -> Lanes:
             shift, tilt, scale = (one.repeated(slope.width) for one in (mean, against, gain))
-            own.store(outputs[first].times_plus(tilt, slope - shift) * scale, first)
+            return output.times_plus(tilt, slope - shift) * scale
+
+        own.store_row(pulled(*pair) for pair in pairs)
 
     frame.loop(frame.outer, write_row)

@@ -95,21 +95,23 @@ def _write_tile(
     frame: Frame, height: int, width: int, left_stride: int, out_stride: int, finish: Formula, *strides: int
 ) -> None:
     right, out, left, *extras = frame.operands([torch.float32] * (3 + len(strides)))
-    lanes = -(-width // LANES) * LANES
+    widths = [min(LANES, width - first) for first in range(0, width, LANES)]
 
     def write_tile(tile: Any) -> None:
         def add_products(step: Any, *sums: Lanes) -> list[Lanes]:
-            across, down = right.at(tile, step).load(lanes), left.at(tile, step)
+            across, down = right.at(tile, step).row(LANES * len(widths)), left.at(tile, step)
+            factors = (down.load(1, row * left_stride).repeated(LANES) for row in range(height))
+            pairs = ((factor, piece) for factor in factors for piece in across)
             return [
-                down.load(1, row * left_stride).repeated(lanes).times_plus(across, so_far)
-                for row, so_far in enumerate(sums)
+                factor.times_plus(piece, so_far) for (factor, piece), so_far in zip(pairs, sums, strict=True)
             ]
 
-        sums = frame.loop(frame.inner, add_products, [frame.filled(lanes)] * height)
+        sums = iter(frame.loop(frame.inner, add_products, [frame.filled(LANES)] * height * len(widths)))
         target, places = out.at(tile), [extra.at(tile) for extra in extras]
-        for row, found in enumerate(sums):
-            others = (place.load(width, row * stride) for place, stride in zip(places, strides, strict=True))
-            target.store(finish(found.shuffled(range(width)), *others), row * out_stride)
+        for row in range(height):
+            found = [next(sums).shuffled(range(size)) for size in widths]
+            others = (place.row(width, row * stride) for place, stride in zip(places, strides, strict=True))
+            target.store_row(map(finish, found, *others), row * out_stride)
 
     frame.loop(frame.outer, write_tile)
 
@@ -127,4 +129,4 @@ def _write_transposition(frame: Frame, out_stride: int, source_stride: int) -> N
         for row, lanes in enumerate(rows):
             target.store(lanes, row * out_stride)
 
-    frame.loop(frame.outer, lambda outer: frame.loop(frame.inner, lambda inner: write_square(outer, inner)))
+    frame.loops(write_square)

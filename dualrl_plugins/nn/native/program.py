@@ -41,6 +41,7 @@ class Program:
         self.steps: list[Step | Pause] = []
         self.numbers: list[float] = []
         self.constants = Memory(0)
+        self.fault = self.constant(0)  # which a kernel sets if an index is out of range
 
     def add(self, kernel: kernels.Kernel, counts: tuple[int, int], *operands: Walk) -> None:
         if min(counts) > 0:
@@ -97,6 +98,9 @@ class Linked:
         for instructions, work in self._parts:
             if instructions is not None:
                 self._run(instructions, table)
+            if self._constants[0]:
+                self._constants[0] = 0
+                raise IndexError("An index of gather, index_select or x[index] is out of range.")
             if work is not None:
                 work()
 

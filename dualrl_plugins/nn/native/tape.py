@@ -1,7 +1,9 @@
 """Doing recorded work again, on whatever its tensors now hold."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +14,8 @@ from dualrl_plugins.nn.native.program import Linked, Program
 from dualrl_plugins.nn.native.recording import Entry, Recording, map_tree
 from dualrl_plugins.nn.native.views import Memory, View
 
+BLOCK = 8192
+
 
 class Tape:
     """`results` is a tree of tensors from the recorded work. Each `play` refills the attribute's."""
@@ -19,7 +23,7 @@ class Tape:
     def __init__(self, recorded: Recording, results: Any) -> None:
         results, program = map_tree(recorded.view, Tensor, results), Program()
         self.left_to_torch: list[_TorchCall] = []
-        for entry in recorded.entries:
+        for entry in _in_blocks(recorded.entries):
             if not _plan(program, entry):
                 self.left_to_torch.append(call := _TorchCall(entry))
                 program.pause(operations.views_in([*entry[1:], list(entry.options.values())]), call)
@@ -41,15 +45,56 @@ class Tape:
         self._linked.run(self._room, [storage.data_ptr() for storage in self._given.values()])
 
 
+def record(work: Callable[[], Any]) -> Tape | None:
+    """A tape of `work`, which must change nothing. None if it cannot be replayed."""
+    recorded = Recording()
+    with recorded.listening():
+        results = work()
+    return None if recorded.obstacle else Tape(recorded, results)
+
+
+def _in_blocks(entries: Sequence[Entry]) -> Iterator[Entry]:
+    """Operations that follow each other along long vectors, as Adam's do, go a cacheful at a time."""
+    for length, group in itertools.groupby(entries, _length_if_long):
+        if not length:
+            yield from group
+            continue
+        chain = list(group)
+        for start in range(0, length, BLOCK):
+
+            def part(view: View, start: int = start, size: int = min(BLOCK, length - start)) -> View:
+                return view.narrow(0, start, size) if view.shape == (length,) else view  # noqa: B023
+
+            yield from (Entry(*map_tree(part, View, entry)) for entry in chain)
+
+
+def _length_if_long(entry: Entry) -> int:
+    """Each vector must be a whole memory, so that no entry depends on another at a different place."""
+    out = entry.results
+    if _name(entry) not in operations.FORMULAS or not isinstance(out, View) or len(out.shape) != 1:
+        return 0
+    views = [out, *operations.views_in(entry.arguments)]
+    vectors = [view for view in views if view.memory.size > view.dtype.itemsize]
+    is_whole = all(view == replace(View.empty(*out.shape), memory=view.memory) for view in vectors)
+    is_whole = is_whole and all(view.memory.size == out.shape[0] * view.dtype.itemsize for view in vectors)
+    return out.shape[0] if is_whole and out.shape[0] > 8 * BLOCK else 0
+
+
+def _name(entry: Entry) -> str | None:
+    """Of one of torch's own operations, whether or not it works in place."""
+    is_torchs = getattr(entry.operation, "namespace", None) == "aten"
+    return entry.operation.overloadpacket.__name__.removesuffix("_") if is_torchs else None
+
+
 def _plan(program: Program, entry: Entry) -> bool:
     operation, arguments, options, out, _ = entry
     if not hasattr(operation, "overloadpacket"):
         operation(program, *arguments)
         return True
-    name = operation.overloadpacket.__name__.removesuffix("_")
-    options = {key: value for key, value in options.items() if key != "out"}
-    is_plain = operation.namespace == "aten" and isinstance(out, View)
-    return is_plain and operations.plan(program, name, out, arguments, options)
+    name, options = _name(entry), {key: value for key, value in options.items() if key != "out"}
+    return (
+        name is not None and isinstance(out, View) and operations.plan(program, name, out, arguments, options)
+    )
 
 
 class _TorchCall:
