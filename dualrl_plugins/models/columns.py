@@ -2,8 +2,6 @@
 
 import numpy as np
 
-WIDEST_RANGE = 50  # in spreads, so that a rare jump does not become a huge number
-
 
 class Columns:
     """Each column's count, mean, summed squared deviation, least and greatest value."""
@@ -21,8 +19,7 @@ class Columns:
         self.low, self.high = np.minimum(self.low, rows.min(0)), np.maximum(self.high, rows.max(0))
         self.count = total
 
-    @property
-    def spread(self) -> np.ndarray:
-        """The standard deviation, with a floor for heavy tails. Exactly 0 for a constant column."""
+    def spread(self, widest_range: float) -> np.ndarray:
+        """The standard deviation, raised until the range is at most so many. 0 for a constant column."""
         width = self.high - self.low
-        return np.clip(np.sqrt(self.squares / self.count), width / WIDEST_RANGE, width)
+        return np.clip(np.sqrt(self.squares / self.count), width / widest_range, width)

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,9 @@ from dualrl_plugins.tabular.ties import EvidenceRule
 
 MAX_PAIRS = 5_000_000
 MAX_PENDING = 10_000  # steps, or rows of a dataset, that may wait to be counted
-PAIRS_PER_STEP = 300  # a large table is slow to plan in, so it asks to less often
 
 
+@dataclass(eq=False)
 class Dirichlet(Model):
     """Each state-action pair has a Dirichlet over its outcomes and a Normal-Gamma over its rewards.
 
@@ -38,42 +39,42 @@ class Dirichlet(Model):
             belief that there is one falls by a factor of e.
         pessimism: offline, the standard errors by which an action must beat the log's policy to be taken in
             place of the log's favourite. 0 trusts every action in the data.
+        pairs_per_step: a large table is slow to plan in, so between replannings it waits a step for each
+            so many of its pairs.
 
     Offline nothing can be tried out, so there is no optimism: an outcome not in the data is to stay
     in place, and an action that the data does not support pays the lowest reward, or 0 if that is lower.
     """
 
     tabular = True
-    counts: Evidence
-    _log: Counts | None  # the rows that came offline
 
-    def __init__(
-        self,
-        optimism: float = 0.25,
-        luck: float = 2.0,
-        novelty: float = 1e4,
-        doubt: float = 150.0,
-        *,
-        normal_gamma: Sequence[float] = (4.0, 3.0, 3.0),
-        new_state_weight: float = 50.0,
-        new_state_patience: float = 20.0,
-        pessimism: float = 2.0,
-    ) -> None:
-        self.optimism = check_number("optimism", optimism)
-        self.luck = check_number("luck", luck)
-        self.novelty = check_number("novelty", novelty, 1)
-        self.doubt = check_number("doubt", doubt, open_low=True)
-        if np.shape(normal_gamma) != (3,):
-            raise ValueError(f"normal_gamma must be three numbers, λ, α and β, not {normal_gamma!r}.")
+    optimism: float = 0.25
+    luck: float = 2.0
+    novelty: float = 1e4
+    doubt: float = 150.0
+    _: KW_ONLY
+    normal_gamma: Sequence[float] = (4.0, 3.0, 3.0)
+    new_state_weight: float = 50.0
+    new_state_patience: float = 20.0
+    pessimism: float = 2.0
+    pairs_per_step: float = 300.0
+
+    def __post_init__(self) -> None:
+        for name in ("optimism", "luck", "pessimism"):
+            setattr(self, name, check_number(name, getattr(self, name)))
+        for name in ("doubt", "new_state_weight", "new_state_patience", "pairs_per_step"):
+            setattr(self, name, check_number(name, getattr(self, name), open_low=True))
+        self.novelty = check_number("novelty", self.novelty, 1)
+        if np.shape(self.normal_gamma) != (3,):
+            raise ValueError(f"normal_gamma must be three numbers, λ, α and β, not {self.normal_gamma!r}.")
         self.normal_gamma = tuple(
             check_number(f"normal_gamma's {name}", value, low, open_low=True)
-            for name, value, low in zip("λαβ", normal_gamma, (0, 1, 0), strict=True)
+            for name, value, low in zip("λαβ", self.normal_gamma, (0, 1, 0), strict=True)
         )
-        self.new_state_weight = check_number("new_state_weight", new_state_weight, open_low=True)
-        self.new_state_patience = check_number("new_state_patience", new_state_patience, open_low=True)
-        self.pessimism = check_number("pessimism", pessimism)
 
     def setup(self) -> None:
+        self.counts: Evidence
+        self._log: Counts | None  # the rows that came offline
         self._shape = self.context.policy.table.shape
         self._n_pairs = self.context.policy.table.size
         if self._n_pairs > MAX_PAIRS:
@@ -96,7 +97,7 @@ class Dirichlet(Model):
             recent[pair] += 1
             # Once a pair's data has doubled, the plan that chose it is out of date.
             self._doubled |= recent[pair] >= visits.item(pair)
-        self.stale = self._doubled and len(self._pending) * PAIRS_PER_STEP >= self._n_pairs
+        self.stale = self._doubled and len(self._pending) * self.pairs_per_step >= self._n_pairs
 
     def _take_log(self, rows: Transitions) -> Transitions:
         """Count a dataset for the evidence rule. Returns it without stray rewards."""

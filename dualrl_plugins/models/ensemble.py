@@ -34,8 +34,6 @@ from dualrl_plugins.nn.adam import Adam, flatten
 from dualrl_plugins.nn.guard import LastGood
 
 BATCHES_AT_ONCE = 8
-FOLDS_PER_MEMBER = 4
-MAX_HELD_OUT = 256  # rows that a member is checked on
 ONE_SIGMA = math.erf(2**-0.5)
 BLOWN_UP = 1e3  # a hold-out error, in spreads
 CHUNK = 100_000
@@ -101,7 +99,7 @@ class Ensemble(EnsembleSettings, Model):
         if n_new and self.context.period:
             count = math.ceil(self.updates_per_step * self._decay() * n_new)
             count = count if n_fitted else max(count, self.min_first_updates)
-            self.units = Units(self._states, self._targets, self.context.policy)
+            self.units = Units(self._states, self._targets, self.context.policy, self)
             self._train(min(count, self.max_updates))
             self._fitted = copy.deepcopy([self._states, self._targets])
 
@@ -127,7 +125,7 @@ class Ensemble(EnsembleSettings, Model):
         best, least_error, waited = flat.clone(), math.inf, 0
         for done, batch in enumerate(self._batches(count)):
             self._adam.descend(self._loss(*batch), rate)
-            flat.lerp_(self._adam.flat, 1 / max(self.averaged_updates, done / 5))
+            flat.lerp_(self._adam.flat, 1 / max(self.averaged_updates, done / self.averaged_parts))
             if (count - done - 1) % self.check_every:
                 continue
             check, calibration = self._check()
@@ -153,7 +151,7 @@ class Ensemble(EnsembleSettings, Model):
         for start in range(0, count, BATCHES_AT_ONCE):
             shape = min(count - start, BATCHES_AT_ONCE), self.n_members, self.member_batch_size
             slots = self.context.draw_slots(math.prod(shape)).view(shape)
-            weights = (slots % (FOLDS_PER_MEMBER * self.n_members) != members) / slots[0].numel()
+            weights = (slots % (self.folds_per_member * self.n_members) != members) / slots[0].numel()
             yield from zip(*self._rows(slots), weights, strict=True)
 
     def _loss(self, inputs: Tensor, targets: Tensor, ended: Tensor, weights: Tensor) -> Tensor:
@@ -173,8 +171,8 @@ class Ensemble(EnsembleSettings, Model):
 
     def held_out(self) -> Tensor:
         """(members, rows): an even spread of the replay's slots that each member never trains on."""
-        n_rows, n_folds = len(self.context.replay), FOLDS_PER_MEMBER * self.n_members
-        stride = n_folds * math.ceil(n_rows / n_folds / MAX_HELD_OUT)
+        n_rows, n_folds = len(self.context.replay), self.folds_per_member * self.n_members
+        stride = n_folds * math.ceil(n_rows / n_folds / self.checked_rows)
         firsts = torch.arange(0, max(n_rows - self.n_members + 1, 1), stride)
         return ((firsts + torch.arange(self.n_members)[:, None]) % n_rows).to(self.context.policy.device)
 
@@ -185,7 +183,7 @@ class Ensemble(EnsembleSettings, Model):
         layers, size = layers_of(self.network), targets.shape[2] - 1
         means, raw_noise, _ = split(run_members(layers, inputs))
         errors, noise = means - targets, noise_scale(raw_noise)
-        rows = inputs[:, :: math.ceil(self.n_members * inputs.shape[1] / MAX_HELD_OUT)]
+        rows = inputs[:, :: math.ceil(self.n_members * inputs.shape[1] / self.checked_rows)]
         shift, rows = rows.shape[1] // 2, rows.flatten(0, 1)
         elsewhere = torch.cat([rows[:, :size].roll(shift, 0), rows[:, size:]], dim=1)
         here, there = (
@@ -232,4 +230,4 @@ class Ensemble(EnsembleSettings, Model):
         self.check = Check(*state["check"])
         states, targets = self._fitted
         if targets.count:
-            self.units = Units(states, targets, self.context.policy)
+            self.units = Units(states, targets, self.context.policy, self)

@@ -24,7 +24,17 @@ class EnsembleSettings:
     weight_decay: float = 0.05
     member_batch_size: int = 128
     averaged_updates: int = 50
-    """How many updates the weights in use are a running average of, or a fifth of a long fit's."""
+    averaged_parts: float = 5.0
+    """The weights in use average so many updates, or the last of so many parts of a long fit."""
+    folds_per_member: int = 4
+    """A member never trains on one row in this many times `n_members`."""
+    checked_rows: int = 256
+    """The most of those that its error and its noise are measured on."""
+    state_margin: float = 0.5
+    reward_margin: float = 0.05
+    """How far a prediction may go past the data, as a share of the data's range."""
+    widest_range: float = 50.0
+    """A column is scaled to span at most this, so that a rare jump does not become a huge number."""
     min_first_updates: int = 300
     max_updates: int = 10_000
     check_every: int = 500
@@ -50,10 +60,12 @@ class EnsembleSettings:
             if not (getattr(self, name) is None or callable(getattr(self, name))):
                 raise ValueError(f"{name} must be a function of (observations, actions, next_observations).")
         counts = "member_batch_size", "averaged_updates", "min_first_updates", "max_updates", "check_every"
-        for name in (*counts, "patience", "decay_rows"):
+        for name in (*counts, "patience", "decay_rows", "folds_per_member", "checked_rows"):
             setattr(self, name, check_count(name, getattr(self, name)))
         for name in ("updates_per_step", "rate", "sparse_reward_lead", "min_decay"):
             check_number(name, getattr(self, name), open_low=True)
         weights = "optimism", "weight_decay", "termination_weight", "sparse_reward_bonus"
-        for name in (*weights, "noise_floor", "min_signal"):
+        for name in (*weights, "noise_floor", "min_signal", "state_margin", "reward_margin"):
             check_number(name, getattr(self, name))
+        for name in ("averaged_parts", "widest_range"):
+            check_number(name, getattr(self, name), 1)

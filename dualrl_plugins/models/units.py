@@ -1,6 +1,6 @@
 """Transitions, to and from the units that an ensemble's networks work in."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,8 +11,8 @@ from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.models.columns import Columns
 from dualrl_plugins.nn.actors import DiscreteActor
 
-# How far a prediction may go past the data, as a share of the data's range.
-STATE_MARGIN, REWARD_MARGIN = 0.5, 0.05
+if TYPE_CHECKING:
+    from dualrl_plugins.models.ensemble_settings import EnsembleSettings
 
 
 class Units:
@@ -21,7 +21,8 @@ class Units:
     `states` has the statistics of observations, and `targets` those of changes, rewards and terminations.
     """
 
-    def __init__(self, states: Columns, targets: Columns, policy: Any) -> None:
+    def __init__(self, states: Columns, targets: Columns, policy: Any, settings: EnsembleSettings) -> None:
+        state_spread, spread = (columns.spread(settings.widest_range) for columns in (states, targets))
         space, actor = policy.observation_space, policy.actor
         self._choices = actor if isinstance(actor, DiscreteActor) else None
         if self._choices is None:
@@ -35,17 +36,17 @@ class Units:
             return torch.tensor(values, dtype=dtype, device=policy.device)
 
         self._input_mean = tensor(np.append(states.mean, centre), precise)
-        self._input_gain = tensor(_inverse(np.append(states.spread, radius)))
-        self._target_mean, self.target_spread = tensor(targets.mean[:-1]), tensor(targets.spread[:-1])
-        self._target_gain = tensor(_inverse(targets.spread[:-1]))
-        low, high = _widened(states, STATE_MARGIN)
+        self._input_gain = tensor(_inverse(np.append(state_spread, radius)))
+        self._target_mean, self.target_spread = tensor(targets.mean[:-1]), tensor(spread[:-1])
+        self._target_gain = tensor(_inverse(spread[:-1]))
+        low, high = _widened(states, settings.state_margin)
         self._low = tensor(np.maximum(low, np.minimum(space.low.ravel(), states.low)), precise)
         self._high = tensor(np.minimum(high, np.maximum(space.high.ravel(), states.high)), precise)
-        self._reward_range = [float(bound[-2]) for bound in _widened(targets, REWARD_MARGIN)]
+        self._reward_range = [float(bound[-2]) for bound in _widened(targets, settings.reward_margin)]
         self.can_end = bool(targets.high[-1])
         # Where every step pays the same and episodes end, a bonus for novelty would only pay for failing.
         constant = abs(targets.mean[-2])
-        self.reward_scale = float(targets.spread[-2] or (constant * (not self.can_end) if constant else 1.0))
+        self.reward_scale = float(spread[-2] or (constant * (not self.can_end) if constant else 1.0))
 
     def inputs(self, observations: Tensor, actions: Tensor) -> Tensor:
         if self._choices is not None:

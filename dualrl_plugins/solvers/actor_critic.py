@@ -23,10 +23,7 @@ from dualrl_plugins.solvers.actor_critic_settings import ActorCriticSettings
 from dualrl_plugins.solvers.planning_critic import PlanningCritic, lambda_returns
 from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
-ACTOR_RATE = ActorCriticSettings.actor_rate
 MEASURED_ROWS = 1000
-RESCALE_GROWTH = 1.05  # the policy's input scaling is refitted when the data has grown by this factor
-MULTIPLIER_RANGE = (1e-4, 1e4)
 
 
 class Rollout(NamedTuple):
@@ -77,7 +74,9 @@ class ActorCritic(ActorCriticSettings, Planner):
             Adam(self.actor.net.parameters()),
             Adam(self.critic.parameters()),
         )
-        self.multiplier = Multiplier(0.1, MULTIPLIER_RANGE, ()).to(policy.device)
+        self.multiplier = Multiplier(
+            self.first_multiplier, (self.min_multiplier, self.max_multiplier), ()
+        ).to(policy.device)
         self.warmup = self.warmup_per_dimension * (spaces.flatdim(policy.observation_space) + self.actor.size)
         self.n_steps = self.horizon or self.min_horizon
         self._bound: float | None = None
@@ -110,7 +109,7 @@ class ActorCritic(ActorCriticSettings, Planner):
         replay = self.context.replay
         if not self.discrete:
             self.actor.log_std.fill_(math.log(self.noise * self._decay() ** 0.5))
-        if len(replay) >= RESCALE_GROWTH * self._n_scaled:
+        if len(replay) >= self.refit_growth * self._n_scaled:
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
         self.n_steps = self.horizon or self._suited_horizon()
@@ -207,7 +206,8 @@ class ActorCritic(ActorCriticSettings, Planner):
     @torch.no_grad()
     def _examples(self, rollout: Rollout, returns: Tensor) -> list[Tensor]:
         """Rows to train the critic on: features, actions, scaled targets and weights."""
-        parts = rollout.features[:-1], rollout.actions, self.critic.standardise(returns), rollout.weights
+        targets = self.critic.standardise(returns, self.rescale_rate)
+        parts = rollout.features[:-1], rollout.actions, targets, rollout.weights
         return [part.detach().flatten(0, 1) for part in parts]
 
     def _critic_step(self, features: Tensor, actions: Tensor, targets: Tensor, weights: Tensor) -> None:

@@ -31,6 +31,14 @@ class ActorCriticSettings:
     kl_aim: float = 0.5
     """KL climbs from 0 in each update, so its mean over the steps should be this share of the bound."""
     multiplier_rate: float = 0.05
+    first_multiplier: float = 0.1
+    min_multiplier: float = 1e-4
+    max_multiplier: float = 1e4
+    """The weight on KL: how fast it moves, where it starts, and what it stays between."""
+    rescale_rate: float = 0.05
+    """The share of the way that the critic's units move to those of each rollout's returns."""
+    refit_growth: float = 1.05
+    """The policy's input scaling is refitted when the data has grown by this factor."""
     decay_rows: int = 1000
     min_decay: float = 0.25
     """Updates and the noise's variance are scaled by √(`decay_rows` / rows), between `min_decay` and 1."""
@@ -40,6 +48,11 @@ class ActorCriticSettings:
         check_number("noise", self.noise, *map(math.exp, LOG_STD_RANGE))
         check_number("trace_decay", self.trace_decay, 0, 1)
         check_number("saturation_weight", self.saturation_weight)
+        check_number("rescale_rate", self.rescale_rate, 0, 1)
+        check_number("refit_growth", self.refit_growth, 1)
+        check_number("min_multiplier", self.min_multiplier, open_low=True)
+        check_number("max_multiplier", self.max_multiplier, self.min_multiplier)
+        check_number("first_multiplier", self.first_multiplier, self.min_multiplier, self.max_multiplier)
         for name in ("warmup_per_dimension", "min_horizon", "decay_rows"):
             setattr(self, name, check_count(name, getattr(self, name)))
         self.max_horizon = check_count("max_horizon", self.max_horizon, least=self.min_horizon)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
-from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.solvers.actor_critic import ActorCritic
 
@@ -16,10 +16,13 @@ class Backprop(ActorCritic):
     _: KW_ONLY
     batches_per_update: float = 1.5
     """The imagined steps in an update, in units of `batch_size`."""
+    critic_steps: int = 2
+    """In an update. They share its imagined steps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("batches_per_update", self.batches_per_update, open_low=True)
+        self.critic_steps = check_count("critic_steps", self.critic_steps)
 
     def setup(self) -> None:
         super().setup()
@@ -36,5 +39,5 @@ class Backprop(ActorCritic):
             loss = returns[0].mean() / -self.critic.scale
             self._actor_step(loss, rollout.features[0].detach(), rollout.first)
             examples = self._examples(rollout, returns)
-            for half in range(2):
-                self._critic_step(*(part[half::2] for part in examples))
+            for first in range(min(self.critic_steps, len(examples[0]))):
+                self._critic_step(*(part[first :: self.critic_steps] for part in examples))

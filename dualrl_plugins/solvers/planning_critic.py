@@ -5,8 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-RESCALE_RATE = 0.05
-
 
 def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, trace: float) -> Tensor:
     """G_t = r_t + γ_t·((1 - λ)·V(s_{t+1}) + λ·G_{t+1}), ending with G = V. All have shape (steps, batch)."""
@@ -38,11 +36,11 @@ class PlanningCritic(nn.Module):
         self.scale = float(rewards.std(correction=0) or rewards.mean().abs() or 1e-3)
 
     @torch.no_grad()
-    def standardise(self, targets: Tensor) -> Tensor:
-        """Move the units towards those of `targets`, leaving Q as it is (PopArt)."""
-        offset = self.offset + RESCALE_RATE * (float(targets.mean()) - self.offset)
+    def standardise(self, targets: Tensor, rate: float) -> Tensor:
+        """Move the units the share `rate` of the way to those of `targets`, leaving Q as it is (PopArt)."""
+        offset = self.offset + rate * (float(targets.mean()) - self.offset)
         spread = max(float((targets - offset).square().mean().sqrt()), 1e-4 * abs(offset), 1e-12)
-        scale = self.scale + RESCALE_RATE * (spread - self.scale)
+        scale = self.scale + rate * (spread - self.scale)
         self.q.net.rescale(self.scale / scale, (self.offset - offset) / scale)
         self.offset, self.scale = offset, scale
         return (targets - offset) / scale

@@ -1,17 +1,14 @@
 """Both CDPO updates for tables."""
 
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from dualrl_plugins.core.checks import check_count
+from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.interfaces.planner import Planner
 from dualrl_plugins.tabular.batch import TIE, MDPBatch
-
-SMALL_GAIN = 0.05  # of the improvement so far: a step that promises less is not tried
-MAX_STEPS, PAIR_STEPS = 8, 4000  # in one update, and times the number of state-action pairs
-STEP_SIZES = (1.0, 0.5, 0.125)
-DATA_PER_PERIOD = 50  # a period may add a fiftieth to the data
 
 
 def best_within_tv(
@@ -39,6 +36,7 @@ def best_within_tv(
     return policy
 
 
+@dataclass(eq=False)
 class PolicyIteration(Planner):
     """Policy iteration for q, then up to `n_steps` Frank-Wolfe steps for π.
 
@@ -48,8 +46,31 @@ class PolicyIteration(Planner):
 
     tabular = True
 
-    def __init__(self, n_steps: int | None = None) -> None:
-        self.n_steps = None if n_steps is None else check_count("n_steps", n_steps)
+    n_steps: int | None = None
+    _: KW_ONLY
+    max_steps: int = 8
+    pair_steps: int = 4000
+    """Without `n_steps`: the most steps, and online the most steps times state-action pairs."""
+    step_sizes: Sequence[float] = (1.0, 0.5, 0.125)
+    """Tried in turn, as shares of the way to the best policy within the bound."""
+    min_gain: float = 0.05
+    """A step that promises less than this share of the improvement so far is not tried."""
+    data_per_period: int = 50
+    """Between replannings, the data may grow by one part in this many."""
+
+    def __post_init__(self) -> None:
+        self.n_steps = None if self.n_steps is None else check_count("n_steps", self.n_steps)
+        for name in ("max_steps", "pair_steps", "data_per_period"):
+            setattr(self, name, check_count(name, getattr(self, name)))
+        check_number("min_gain", self.min_gain)
+        sizes = np.asarray(self.step_sizes)
+        if (
+            sizes.ndim != 1
+            or sizes.dtype.kind not in "if"
+            or not (sizes.size and 0 < sizes.min() <= sizes.max() <= 1)
+        ):
+            raise ValueError(f"step_sizes must be one or more numbers in (0, 1], not {self.step_sizes!r}.")
+        self.step_sizes = tuple(map(float, sizes))
 
     def setup(self) -> None:
         self._metrics: dict[str, float] = {}
@@ -57,7 +78,7 @@ class PolicyIteration(Planner):
     @property
     def replan_every(self) -> int:  # type: ignore[override]
         """Long enough to cross the state space, and longer once a few more steps change little."""
-        return max(self.context.policy.n_states, self.context.n_observed // DATA_PER_PERIOD)
+        return max(self.context.policy.n_states, self.context.n_observed // self.data_per_period)
 
     def referential_update(self, dynamics: Any) -> None:
         policy = self.context.policy
@@ -77,9 +98,9 @@ class PolicyIteration(Planner):
                 "ms,msa->sa", samples.visits(policy, gamma, start), samples.action_values(values, gamma)
             )
             direction = best_within_tv(gradient, q, visitation, eta) - policy
-            if np.vdot(gradient, direction) <= SMALL_GAIN * (values - q_values).sum(axis=0) @ start:
+            if np.vdot(gradient, direction) <= self.min_gain * (values - q_values).sum(axis=0) @ start:
                 break
-            for size in STEP_SIZES:
+            for size in self.step_sizes:
                 candidate = policy + size * direction
                 candidate_values = samples.evaluate(candidate, gamma, values)
                 if (candidate_values - values).sum(axis=0) @ start > 0:
@@ -94,8 +115,10 @@ class PolicyIteration(Planner):
         }
 
     def _usual_steps(self) -> int:
-        affordable = PAIR_STEPS // self.context.policy.table.size if self.context.online else MAX_STEPS
-        return min(max(affordable, 1), MAX_STEPS)
+        affordable = (
+            self.pair_steps // self.context.policy.table.size if self.context.online else self.max_steps
+        )
+        return min(max(affordable, 1), self.max_steps)
 
     def start(self, initial: np.ndarray) -> np.ndarray:
         """Where values and ν_q count from: the policy serves the episodes under way and those to come."""

@@ -175,6 +175,36 @@ def test_what_shapes_learning_is_saved_even_by_default(tmp_path):
         CDPO("TabularPolicy", "FrozenLake-v1", anneal_share=0.5)
 
 
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [
+        *(("model", name, 0.0) for name in ("state_margin", "reward_margin")),
+        *(
+            ("model", name, 1)
+            for name in ("widest_range", "folds_per_member", "checked_rows", "averaged_parts")
+        ),
+        *(("solver", name, 0.9) for name in ("rescale_rate", "first_multiplier")),
+        *(("solver", name, 3) for name in ("refit_growth", "critic_steps")),
+        ("solver", "min_multiplier", 0.1),
+        ("solver", "max_multiplier", 0.101),
+        ("agent", "control_rate", 0.1),
+    ],
+)
+def test_each_number_that_shapes_learning_takes_effect_and_is_saved(part, name, value, tmp_path):
+    def learned(**changed):
+        given = {"model": {}, "solver": {}, "agent": {}} | {part: changed}
+        model = Ensemble(3, [16], 0.2, min_first_updates=30, averaged_updates=10, rate=0.3, **given["model"])
+        cls, options = (
+            (HUCRL, given["agent"]) if part == "agent" else (CDPO, {"eta": 1e-4 if "max" in name else 0.2})
+        )
+        return build(cls, solver=Backprop(**given["solver"]), model=model, **options).learn(30)
+
+    agent = learned(**{name: value})
+    assert not np.array_equal(actions(agent), actions(learned()))
+    config = reloaded(agent, tmp_path).config
+    assert config.get(part, config)[name] == value
+
+
 def test_unsuitable_spaces_are_refused():
     with pytest.raises(ValueError, match="HUCRL needs Box observations"):
         HUCRL("TabularPolicy", "FrozenLake-v1")

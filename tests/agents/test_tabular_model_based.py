@@ -161,6 +161,26 @@ def test_a_checkpoint_holds_the_posterior_and_the_settings(tmp_path):
     assert loaded.learn(100, reset_num_timesteps=False).model.state_dict()["visits"].sum() == 600
 
 
+def test_the_default_parts_settings_are_saved_too(tmp_path):
+    CDPO("TabularPolicy", chain()).save(tmp_path / "agent")
+    config = CDPO.load(tmp_path / "agent").config
+    assert (config["model"]["pairs_per_step"], config["solver"]["min_gain"]) == (300, 0.05)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"data_per_period": 1}, {"step_sizes": [0.01]}, {"min_gain": 1e-9}, {"pair_steps": 1}]
+)
+def test_the_planners_numbers_take_effect(settings):
+    def table(**changed):
+        return (
+            CDPO("TabularPolicy", "FrozenLake-v1", solver=PolicyIteration(**changed), seed=0)
+            .learn(300)
+            .policy.table
+        )
+
+    assert not np.array_equal(table(**settings), table())
+
+
 def test_offline_a_reload_changes_nothing_and_new_data_replaces_the_old(tmp_path):
     data = Dataset.uniform(chain(), 300)
     agent = CDPO("TabularPolicy", dataset=data, referential=False, eta=0.02, seed=0).learn(20)

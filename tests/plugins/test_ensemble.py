@@ -67,7 +67,7 @@ def test_running_statistics_match_numpy(seed, lengths):
         columns.add(batch)
     rows = np.concatenate(batches)
     np.testing.assert_allclose(columns.mean, rows.mean(0))
-    np.testing.assert_allclose(columns.spread, [rows[:, 0].std(), 0], rtol=1e-6)
+    np.testing.assert_allclose(columns.spread(50), [rows[:, 0].std(), 0], rtol=1e-6)
 
 
 @given(st.integers(1, 6), st.integers(1, 20))

@@ -13,17 +13,20 @@ from dualrl_plugins.interfaces.simulator import Simulator, Step
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.mlp import MLP
 from dualrl_plugins.nn.policies import NeuralPolicy
-from dualrl_plugins.solvers.actor_critic import ACTOR_RATE, ActorCritic
+from dualrl_plugins.solvers.actor_critic import ActorCritic
 
 
 @dataclass(frozen=True, kw_only=True)
 class HUCRLOptions(ModelBasedOptions):
     beta: float = 1.0
     """How many epistemic standard deviations the policy may move each imagined next state by."""
+    control_rate: float = 1e-3
+    """The learning rate of that move, unless the agent is given a `learning_rate`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("beta", self.beta)
+        check_number("control_rate", self.control_rate, open_low=True)
 
 
 class Hallucinated(Simulator):
@@ -82,7 +85,9 @@ class HUCRL(ModelBasedAgent):
             actions = self.policy.actor(self.policy.features(observations)).sample(self.generator)
         reached = dynamics.step(observations, self.policy.actor.to_env(actions), None).next_observations
         values = planner.state_values(self.policy.features(reached))
-        self._adam.descend(values.mean() / -planner.critic.scale, self.context.rate(ACTOR_RATE))
+        self._adam.descend(
+            values.mean() / -planner.critic.scale, self.context.rate(self.options.control_rate)
+        )
 
     def _state(self) -> dict[str, Any]:
         return super()._state() | {

@@ -53,7 +53,7 @@ def apply(program: Program, formula: Formula, out: View, *inputs: Input) -> None
 
 
 def gather(program: Program, out: View, source: View, axis: int, index: View, *, wraps: bool = False) -> None:
-    """As `torch.gather`, with `index` broadcast. It counts from the end where it is negative, if it `wraps`."""
+    """As `torch.gather`, with `index` broadcast. If it `wraps`, a negative one counts from the end."""
     first = replace(source, shape=out.shape).narrow(axis, 0, 1)
     fixed = out.dtype, source.shape[axis], source.strides[axis], wraps
     views = [out, first, index, program.fault]

@@ -111,7 +111,7 @@ def _write_tile(
         for row in range(height):
             found = [next(sums).shuffled(range(size)) for size in widths]
             others = (place.row(width, row * stride) for place, stride in zip(places, strides, strict=True))
-            target.store_row(map(finish, found, *others), row * out_stride)
+            target.store_row(map(finish, found, *others, strict=True), row * out_stride)
 
     frame.loop(frame.outer, write_tile)
 
