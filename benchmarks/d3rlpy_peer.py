@@ -1,7 +1,8 @@
-"""d3rlpy's side of the benchmarks. It runs in d3rlpy's own Python, and prints one line of JSON.
+"""d3rlpy's side of the benchmarks. It runs in d3rlpy's own Python.
 
-    PEER_PYTHON benchmarks/d3rlpy_peer.py '{"algorithm": "iql", "data": "data.npz", "updates": 1000}'
+    PEER_PYTHON benchmarks/d3rlpy_peer.py '{"algorithm": "iql", "data": "data.npz", "serves": true}'
 
+With `serves`, it times updates as `peers.serve` says. Otherwise it learns, and prints one line of JSON.
 Each of `checkpoints` is a processor time and a path. The policy at that time is written there as TorchScript,
 so that it is scored on the same envs as ours.
 """
@@ -10,9 +11,9 @@ import json
 import logging
 import subprocess
 import sys
-import time
 
 import numpy as np
+from peers import seconds, serve
 
 
 def ask(python, **request):
@@ -59,7 +60,7 @@ def build(d3rlpy, algorithm, width, data, settings):
     return config(encoder_factory=encoder, **common).create()
 
 
-def measure(algorithm, data, updates=0, width=256, seed=0, checkpoints=(), settings=None):
+def measure(algorithm, data, serves=False, width=256, seed=0, checkpoints=(), settings=None):
     import d3rlpy
     import torch
 
@@ -70,22 +71,18 @@ def measure(algorithm, data, updates=0, width=256, seed=0, checkpoints=(), setti
     buffer, agent = as_buffer(d3rlpy, data), build(d3rlpy, algorithm, width, data, settings or {})
     agent.build_with_dataset(buffer)
 
-    def update(clock):
-        started = clock()
-        agent.update(buffer.sample_transition_batch(256))  # `fit`, less its logging
-        return clock() - started
+    def learn(updates):
+        for _ in range(updates):
+            agent.update(buffer.sample_transition_batch(256))  # `fit`, less its logging
 
+    if serves:
+        return serve(learn)
     spent = 0.0
-    for seconds, path in checkpoints:
-        while spent < seconds:
-            spent += update(time.process_time)
+    for until, path in checkpoints:
+        while spent < until:
+            spent += seconds(learn, 1)
         agent.save_policy(path)
-    result = {"seconds": sum(update(time.perf_counter) for _ in range(updates))}
-    one, started = data["observations"][:1].astype(np.float32), time.perf_counter()
-    for _ in range(2000):
-        agent.predict(one)
-    result["predict_seconds"] = (time.perf_counter() - started) / 2000
-    return result
+    return {"seconds": spent}
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ from dualrl_plugins import Dataset
 
 HERE = Path(__file__).parent
 STACKED = 8
+WARM_UP = 50  # updates, in which ours are recorded and compiled
 
 
 def random_dataset(rows=20_000):
@@ -42,14 +43,14 @@ def build(cls, dataset, width, seed=0):
 
 
 def ours(cls, dataset, width):
-    return functools.partial(seconds, build(cls, dataset, width).learn)
+    return functools.partial(seconds, build(cls, dataset, width).learn(WARM_UP).learn)
 
 
 def race(sides, rounds, turn):
     """Each side's updates a second in each round. A side maps a count of updates to their seconds."""
     counts = []
     for side in sides:
-        side(2)  # compiles
+        side(2)
         count = 2
         while (spent := side(count)) < turn / 8:
             count *= 4
@@ -71,6 +72,7 @@ def beside_jax(python, dataset, path, run):
             report(f"2×{width}", *run([ours(IQL, dataset, width), jax]))
     agents = [build(IQL, dataset, 64, seed).learn(0) for seed in range(STACKED)]
     stack = Stack(agents, 30_000)  # what `learn_together` runs. Like JAX's, its start is left out
+    stack.learn_until(WARM_UP)
     with peer(width=64) as alone, peer(width=64, runs=STACKED) as mapped:
         together = functools.partial(
             seconds, lambda count: stack.learn_until(agents[0].num_timesteps + count)
@@ -93,10 +95,10 @@ def beside_d3rlpy(python, dataset, path, run):
 
 def alone(dataset, run):
     """It comes first, so the first start finds no kernel compiled."""
-    print("| Default networks | Start, s | Updates a second |\n|---|---|---|")
-    for cls in (DualV, DualQ, IQL):
+    print(f"| Default networks | First {WARM_UP} updates, s | Updates a second |\n|---|---|---|")
+    for cls in (DualV, DualQ):
         learn = functools.partial(seconds, cls("MlpPolicy", dataset=dataset, seed=0).learn)
-        print(f"| `{cls.__name__}` | {learn(2):.1f} | {np.median(run([learn])):,.0f} |", flush=True)
+        print(f"| `{cls.__name__}` | {learn(WARM_UP):.1f} | {np.median(run([learn])):,.0f} |", flush=True)
 
 
 def by_threads(dataset, run):
@@ -111,7 +113,9 @@ def by_threads(dataset, run):
         return time.perf_counter() - started
 
     for width in (64, 256, 512):
-        rates = run([functools.partial(timed, count, build(IQL, dataset, width)) for count in counts])
+        rates = run(
+            [functools.partial(timed, count, build(IQL, dataset, width).learn(WARM_UP)) for count in counts]
+        )
         print(f"| 2×{width} | {' | '.join(f'{rate:,.0f}' for rate in np.median(rates, 1))} |", flush=True)
 
 

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 
+ANSWER = "seconds:"  # a peer may print other lines too
+
 
 def seconds(work, count):
     """Processor time, of all threads."""
@@ -17,9 +19,7 @@ def seconds(work, count):
 def serve(work):
     """For each count that is read, do `work(count)`, and print the seconds that it took."""
     for line in sys.stdin:
-        with contextlib.redirect_stdout(sys.stderr):
-            spent = seconds(work, int(line))
-        print(spent, flush=True)
+        print(ANSWER, seconds(work, int(line)), flush=True)
 
 
 @contextlib.contextmanager
@@ -30,6 +30,10 @@ def served(python, script, **request):
 
         def timed(count):
             print(count, file=peer.stdin, flush=True)
-            return float(peer.stdout.readline())
+            for line in peer.stdout:
+                if line.startswith(ANSWER):
+                    return float(line.removeprefix(ANSWER))
+            raise RuntimeError(f"{script} stopped under {python}.")
 
         yield timed
+        peer.communicate()

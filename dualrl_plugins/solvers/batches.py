@@ -89,7 +89,7 @@ class Batches(Feed):
         return 1 if self._objective.progress.online else self._per_block, self.seed, self._scales.version
 
     def block(self, number: int, count: int) -> Batch:
-        tape = self._tape(count)
+        tape = self._tape(count) if number else None  # a short run does not repay a recording
         self._generator.manual_seed((self.seed + SEED_STRIDE * number) % 2**63)
         if tape is None:
             return self._make(count)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from dualrl_plugins.nn.native.tape import Tape
     from dualrl_plugins.solvers.network_problem import NetworkProblem
 
+# Fewer updates do not repay a recording. They go by number, so that a run resumes bit for bit.
+FIRST_REPLAYED = 24
 MAX_REHEARSALS = 3  # the first may fill a cache
 
 
@@ -40,7 +42,7 @@ class Tapes:
 
     def replay(self, solver: DualSolver) -> None:
         problem = self._problem
-        if self.obstacle:
+        if self.obstacle or problem.updates < FIRST_REPLAYED:
             return solver.step(problem)
         block, position = problem.feed.locate(problem.updates)
         if block is not self._block:

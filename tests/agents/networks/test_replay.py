@@ -7,11 +7,18 @@ import pytest
 import torch
 
 from dualrl_agents import BC, ILQ, IQL, DualQ, DualV, ReBRAC, agent_for
+from dualrl_agents.networks.stacking import Stack
 from dualrl_plugins import Dataset
 from dualrl_plugins.nn import mlp
+from dualrl_plugins.solvers import batches, tapes
 from dualrl_plugins.testing.problems import Slider
 
 UPDATES = 6
+
+
+@pytest.fixture(autouse=True)
+def replay_early(monkeypatch):
+    monkeypatch.setattr(tapes, "FIRST_REPLAYED", 1)
 
 
 def agent(cls, discrete=False, net_arch=(16, 16), activation_fn=None, **settings):
@@ -49,9 +56,42 @@ def compare(make, between=lambda agent: None, tolerance=1e-3):
     ],
 )
 def test_every_agent_is_replayed_and_learns_the_same(cls, settings, discrete):
-    tapes = compare(lambda: agent(cls, discrete, **settings))
-    assert tapes.obstacle is None
-    assert tapes.recorded
+    used = compare(lambda: agent(cls, discrete, **settings))
+    assert used.obstacle is None
+    assert used.recorded
+
+
+@pytest.mark.parametrize("discrete", [False, True])
+@pytest.mark.parametrize(("cls", "settings"), [(ReBRAC, {}), (DualV, {"n_steps": 3, "budget": 0.1})])
+def test_batches_from_a_tape_are_torchs_and_follow_a_new_scaling(cls, settings, discrete, monkeypatch):
+    learner = agent(cls, discrete, **settings).learn(1).learner
+    for _ in range(2):
+        played = [learner.batches.block(number, 3) for number in (1, 2)]
+        assert learner.batches._taped["tape"]
+        with monkeypatch.context() as patch:
+            patch.setattr(batches.Batches, "_tape", lambda *_: None)
+            torch.testing.assert_close(played, [learner.batches.block(number, 3) for number in (1, 2)])
+        learner.scales.load_state_dict(learner.scales.state_dict() | {"unit": 7.0})
+
+
+def test_a_replayed_run_resumes_bit_for_bit(tmp_path, monkeypatch):
+    monkeypatch.setattr(batches, "BLOCK_NUMBERS", {"cpu": 1000})
+    whole = agent(IQL).learn(UPDATES)
+    whole.save(tmp_path / "agent")
+    resumed = IQL.load(tmp_path / "agent", dataset=whole.dataset)
+    one, other = (each.learn(UPDATES, reset_num_timesteps=False).learner.problem for each in (whole, resumed))
+    assert other.tapes.recorded and one.optimiser.flat.equal(other.optimiser.flat)
+
+
+def test_stacked_runs_are_replayed_and_learn_what_they_do_alone():
+    def agents():
+        return [agent(IQL, seed=seed, learning_rate=10.0 ** -(seed + 2)) for seed in range(2)]
+
+    stack = Stack([each.learn(0) for each in agents()], UPDATES)
+    stack.learn_until(UPDATES)
+    assert stack._problem.tapes.recorded
+    for pair in zip(stack.agents, (each.learn(UPDATES) for each in agents()), strict=True):
+        torch.testing.assert_close(*(each.learner.problem.optimiser.means for each in pair))
 
 
 def test_online_updates_are_replayed():
