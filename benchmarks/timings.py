@@ -1,6 +1,6 @@
 """Run every timing benchmark in turn. It takes about 13 minutes, and needs a quiet machine.
 
-    python benchmarks/timings.py [--d3rlpy PYTHON] [--mbrl PYTHON] [--only NAME ...]
+    python benchmarks/timings.py [--jax PYTHON] [--d3rlpy PYTHON] [--mbrl PYTHON] [--only NAME ...]
 
 A benchmark whose peer is not given is left out. solve_plain needs quantecon and mdpsolver installed.
 """
@@ -29,13 +29,15 @@ def command_line():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--jax", help="a Python that has jax and optax")
     parser.add_argument("--d3rlpy", help="a Python that has d3rlpy")
     parser.add_argument("--mbrl", help="a Python that has mbrl-lib")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="a script's name, or demo")
     arguments = parser.parse_args()
+    peers = {"jax": arguments.jax, "d3rlpy": arguments.d3rlpy}
     scripts = [
         ["features"],
-        ["neural_speed", arguments.d3rlpy],
+        ["neural_speed", "--threads", *(f"--{name}={python}" for name, python in peers.items() if python)],
         ["solve_regularised"],
         ["cdpo_speed"],
         ["solve_plain"],

@@ -202,7 +202,7 @@ def test_each_number_that_shapes_learning_takes_effect_and_is_saved(part, name, 
     agent = learned(**{name: value})
     assert not np.array_equal(actions(agent), actions(learned()))
     config = reloaded(agent, tmp_path).config
-    assert config.get(part, config)[name] == value
+    assert (config if part == "agent" else config[part])[name] == value
 
 
 def test_unsuitable_spaces_are_refused():

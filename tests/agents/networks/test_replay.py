@@ -62,7 +62,7 @@ def test_every_agent_is_replayed_and_learns_the_same(cls, settings, discrete):
 
 
 @pytest.mark.parametrize("discrete", [False, True])
-@pytest.mark.parametrize(("cls", "settings"), [(ReBRAC, {}), (DualV, {"n_steps": 3, "budget": 0.1})])
+@pytest.mark.parametrize(("cls", "settings"), [(ReBRAC, {}), (DualV, {"n_steps": 3})])
 def test_batches_from_a_tape_are_torchs_and_follow_a_new_scaling(cls, settings, discrete, monkeypatch):
     learner = agent(cls, discrete, **settings).learn(1).learner
     for _ in range(2):
