@@ -13,6 +13,9 @@ PATIENCE = 15  # steps without a better point after which rounding error has won
 COMPLEMENTARITY = 1e-14  # tight, because a state's value is only as exact as this over its occupancy
 TOLERANCE = 1e-11
 TO_BOUNDARY = 0.99
+MAX_CORRECTORS, SOLVES_PER_CORRECTOR = 6, 4  # one is tried for each so many solves that a factor costs
+AMBITION, NEARLY_WHOLE = 1.5, 0.95  # a corrector aims at so many times the step, unless that is long already
+CENTRALITY = 10  # the factor by which a product x·z may miss its target
 
 
 class Point(NamedTuple):
@@ -71,7 +74,20 @@ def maximise(objective: ProgramObjective, matrix: sparse.csr_array, rhs: np.ndar
         # The shortfall shrinks no faster than the slackness. What is left of it trickles into every
         # state, so no occupancy underflows however remote the state is.
         push = (centring * slackness / size - dx * dz) / x
-        dx, dy, dz, overshoot = direction(push, (1 - centring) * shortfall, 1e-2 * min(slackness, 1))
+        aims = (1 - centring) * shortfall, 1e-2 * min(slackness, 1)
+        dx, dy, dz, overshoot = direction(push, *aims)
+        # Gondzio's correctors move the products that block a longer step towards the others.
+        for _ in range(min(int(equations.solves_per_factor / SOLVES_PER_CORRECTOR), MAX_CORRECTORS)):
+            if overshoot <= 1 / NEARLY_WHOLE:
+                break
+            reach, target = min(AMBITION / overshoot + 0.1, 1), centring * slackness / size
+            products = (x + reach * dx) * (z + reach * dz)
+            wanted = products.clip(target / CENTRALITY, target * CENTRALITY)
+            push = push + (wanted - products).clip(min=-target * CENTRALITY) / (reach * x)
+            corrected = direction(push, *aims)
+            if not corrected[-1] < overshoot:
+                break
+            dx, dy, dz, overshoot = corrected
         step = TO_BOUNDARY / overshoot
         x, y, z = x + step * dx, y + step * dy, z + step * dz
     return best or certify()

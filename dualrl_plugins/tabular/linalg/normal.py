@@ -25,6 +25,11 @@ class NormalEquations:
         self._use(constraints)
         self._factorise = not _fills_in(self._sparse_part)
 
+    @property
+    def solves_per_factor(self) -> float:
+        """Roughly how many calls of `solve` cost as much as one of `set_inverse_hessian`."""
+        return self._cholesky.solves_per_factor if self._cholesky else 0.0
+
     def set_inverse_hessian(self, weights: np.ndarray, basis: sparse.csr_array | None) -> None:
         """H⁻¹ = basis·diag(weights)·basisᵀ, where None is the identity."""
         self._weights, self._basis = weights, basis

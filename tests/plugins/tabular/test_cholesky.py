@@ -1,3 +1,4 @@
+import gymnasium
 import numpy as np
 import pytest
 from hypothesis import given
@@ -6,7 +7,8 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 from scipy.sparse.linalg import splu
 
-from dualrl_plugins import solve
+from dualrl_plugins import TabularMDP, solve
+from dualrl_plugins.tabular import interior
 from dualrl_plugins.tabular.linalg import normal, ordering
 from dualrl_plugins.tabular.linalg.cholesky import Cholesky
 
@@ -52,3 +54,28 @@ def test_conjugate_gradients_give_way_to_the_factor(random_mdp, monkeypatch):
     iterated = solve(mdp, 0.9, "kl")
     monkeypatch.setattr(normal, "UNFACTORISED_STEPS", 2)
     assert solve(mdp, 0.9, "kl").objective == pytest.approx(iterated.objective, abs=1e-10)
+
+
+def test_merged_panels_solve_a_lattice_and_pass_over_an_equation_that_is_given_twice():
+    rng = np.random.default_rng(0)
+    matrix = lattice(30, 30)
+    matrix.data = rng.normal(size=matrix.nnz)
+    matrix = sparse.hstack([matrix, sparse.eye_array(900)], format="csr")
+    matrix = matrix[[*range(900), *range(0, 900, 7)]]
+    product, cholesky = matrix @ matrix.T, Cholesky(matrix)
+    cholesky.factorise(np.ones(1800), product.diagonal() * (1 - 1e-14))
+    rhs = product @ rng.normal(size=matrix.shape[0])
+    assert_allclose(product @ cholesky.solve(rhs), rhs, atol=1e-8)
+
+
+@pytest.mark.parametrize("divergence", ["chi2", "kl"])
+def test_correctors_reach_the_same_optimum_with_fewer_factors(divergence, monkeypatch):
+    mdp = TabularMDP.from_env(gymnasium.make("dualrl_envs:dualrl/DiscreteMountainCar-v0", bins=25))
+    factorise, calls = Cholesky.factorise, []
+    monkeypatch.setattr(Cholesky, "factorise", lambda *given: calls.append(factorise(*given)))
+    plain, count = solve(mdp, 0.99, divergence), len(calls)
+    monkeypatch.setattr(interior, "SOLVES_PER_CORRECTOR", 1e-9)
+    corrected = solve(mdp, 0.99, divergence)
+    assert len(calls) - count < 0.9 * count
+    assert_allclose(corrected.occupancy, plain.occupancy, atol=1e-8)
+    assert corrected.gap < 1e-10
