@@ -141,7 +141,7 @@ def main():
     def run(sides, turns=1):
         return race(sides, arguments.rounds, turns * arguments.seconds)
 
-    dataset = random_dataset(100_000)
+    dataset = random_dataset()
     with tempfile.TemporaryDirectory() as folder, one_core():
         dataset.save(path := Path(folder) / "data.npz")
         alone(dataset, run)

@@ -71,7 +71,7 @@ class MLP(nn.Module):
             # Inputs and outputs keep full precision: bfloat16 is too coarse for a state or a value.
             out = run([*layers[:2], *(layer.bfloat16() for layer in layers[2:-2]), *layers[-2:]], stacked)
         elif self._compiles(stacked, work):
-            from dualrl_plugins.nn.passes import Passes  # loads Numba, which acting can do without
+            from dualrl_plugins.nn.passes import Passes  # loads LLVM, which acting can do without
 
             out = Passes.apply(run, self.normalise, torch.is_grad_enabled(), stacked, *layers)
         else:
@@ -86,6 +86,11 @@ class MLP(nn.Module):
         """Whether this is an update that the compiled passes serve, and serve faster than torch's threads."""
         plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and self.activation is torch.relu_
         if not plain or torch.is_inference_mode_enabled():
+            return False
+        first = self.layers[0]
+        if not (x.dim() == 3 and x.numel() and x.shape[::2] == first.shape[:2]):
+            return False  # compiled code checks nothing, so torch is left to refuse what does not fit
+        if first.dtype != x.dtype or not first.is_cpu:
             return False
         return work > 0 and (work < THREADS_WORTHWHILE or torch.get_num_threads() <= FEW_THREADS)
 

@@ -1,9 +1,13 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dualrl_plugins.nn.mlp import MLP, run_layers
+from dualrl_plugins.nn.native import kernels
 
 WIDTHS = st.sampled_from([1, 3, 16, 23, 64, 70, 130])
 ROWS = st.sampled_from([1, 2, 6, 9, 17, 50])
@@ -48,3 +52,24 @@ def test_a_pass_without_gradients_is_the_same_and_lets_nan_through(normalise):
         torch.testing.assert_close(
             network(x), run_layers(network.layers, x, torch.relu, normalise), equal_nan=True
         )
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 9), (3, 3, 2), (2, 3, 2, 1)])
+def test_inputs_that_do_not_fit_are_refused(shape):
+    with pytest.raises(RuntimeError):
+        MLP([2, 8, 8, 1], count=2)(torch.ones(shape))
+
+
+@pytest.mark.skipif(not kernels.FEATURES.get("avx512f"), reason="the other tests run on narrow registers")
+def test_a_processor_without_avx512_gets_the_same():
+    script = f"""
+import runpy, torch
+from llvmlite import binding
+binding.get_host_cpu_name, binding.get_host_cpu_features = lambda: "haswell", binding.targets.FeatureMap
+both_ways = runpy.run_path({__file__!r})["both_ways"]
+inputs, *outputs = both_ways([11, 40, 21, 5], 50, 2, True)
+torch.testing.assert_close(*outputs)
+slopes = [torch.autograd.grad(one.sin().sum(), inputs) for one in outputs]
+torch.testing.assert_close(*slopes, atol=1e-3, rtol=0)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
