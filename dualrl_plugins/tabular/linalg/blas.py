@@ -1,5 +1,7 @@
 """The one BLAS routine that Numba does not offer."""
 
+from typing import Any
+
 import numpy as np
 from llvmlite import binding
 from numba import types
@@ -10,7 +12,7 @@ from dualrl_plugins.core.compiling import compiler
 
 # Called by name, since code that holds an address cannot be cached.
 binding.add_symbol("dualrl_dtrsm", get_cython_function_address("scipy.linalg.cython_blas", "dtrsm"))
-_dtrsm = types.ExternalFunction("dualrl_dtrsm", signature(types.void, *[types.uintp] * 11))
+_dtrsm: Any = types.ExternalFunction("dualrl_dtrsm", signature(types.void, *[types.uintp] * 11))
 FLAGS = np.frombuffer(b"LUTN", np.uint8)  # as Fortran sees the arrays, which is transposed
 
 
