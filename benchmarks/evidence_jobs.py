@@ -1,20 +1,25 @@
 """The jobs of value_from_logs.py. Each returns one row of results. The suite must be on the path."""
 
 import functools
+import json
 import time
+from pathlib import Path
 
 import gymnasium
 import locomotion
 import numpy as np
 import sepsis
 import sims
+from evidence_tasks import Reservoir, Staffing, releasing
 
 from dualrl_agents import BC, IQL, DualV
-from dualrl_plugins import Dataset, evaluate, fit
+from dualrl_plugins import Dataset, evaluate, fit, load_model
 from dualrl_plugins.evaluation.estimate import weigh
 from dualrl_plugins.evaluation.question import Question
 
 GAMMA = 0.99
+CACHE = Path("runs/value_from_logs")  # logs, truths and learned policies. Delete it to make them afresh
+LEARNERS = {"BC": BC, "IQL": IQL, "DualV": DualV}
 SIMS = {
     "Inventory": sims.Inventory(),
     "Battery": sims.Battery(),
@@ -22,6 +27,8 @@ SIMS = {
     "Pricing": sims.Pricing(),
     "Maintenance(1)": sims.Maintenance(1),
     "Maintenance(8)": sims.Maintenance(8),
+    "Staffing": Staffing(),
+    "Reservoir": Reservoir(),
 }
 
 
@@ -60,28 +67,68 @@ RULES = {
     "Pricing": {"usual": always([1, 1, 1]), "cheap": always([0, 0, 0]), "dear": always([4, 4, 4])},
     "Maintenance(1)": OVERHAULS,
     "Maintenance(8)": OVERHAULS,
+    "Staffing": {"two": always(2), "three": always(3), "five": always(5)}
+    | {"random": lambda obs, rng: rng.integers(0, 6, len(obs))},
+    "Reservoir": {
+        "hoard": releasing(0, 0, 0, 0.85),
+        "drain": releasing(0, 0, 0, 1.15),
+        "fuller": releasing(7, 0.25, 0),
+        "contrary": releasing(5, 0.25, -0.6),
+    },
 }
 
 
+def cached(suffix, save, load):
+    """Keeps a function's results in CACHE."""
+
+    def decorate(function):
+        @functools.lru_cache(1)
+        def remembered(*arguments):
+            path = CACHE / ("-".join(map(str, (function.__name__, *arguments))) + suffix)
+            if not path.exists():
+                CACHE.mkdir(parents=True, exist_ok=True)
+                save(function(*arguments), path)
+            return load(path)
+
+        return remembered
+
+    return decorate
+
+
+cached_number = cached(
+    ".json", lambda value, path: path.write_text(json.dumps(value)), lambda path: json.loads(path.read_text())
+)
+cached_log = cached(".npz", Dataset.save, Dataset.load)
+cached_model = cached(".zip", lambda model, path: model.save(path), load_model)
+
+
 def policies(task):
-    return ["logging", "reference", "learned", *RULES[task]]
+    return ["logging", "reference", *LEARNERS, *RULES[task]]
 
 
 def log_of(sim, rows, seed):
     return Dataset(**sims.make_log(sim, rows // sim.horizon, seed=seed), action_space=sim.action_space)
 
 
-@functools.cache
-def policy_and_truth(task, name):
-    sim, rng = SIMS[task], np.random.default_rng(0)
-    if name == "learned":  # from a log of its own
-        model = IQL("MlpPolicy", dataset=log_of(sim, 10_000, 999), seed=0).learn(1000)
-        rule = lambda obs, rng: model.predict(obs, deterministic=True)[0]  # noqa: E731
-    else:
-        rules = {"logging": sim.logging_policy, "reference": lambda obs, rng: sim.reference_policy(obs)}
-        rule = (rules | RULES[task])[name]
-    policy = functools.partial(rule, rng=rng)
-    return policy, sims.true_value(sim, lambda obs: policy(obs) * 1, n=400 if name == "learned" else 1000)
+@cached_model
+def learned(task, name):
+    """From a log of its own."""
+    return LEARNERS[name]("MlpPolicy", dataset=log_of(SIMS[task], 10_000, 999), seed=0).learn(800)
+
+
+def policy_of(task, name):
+    sim = SIMS[task]
+    if name in LEARNERS:
+        model = learned(task, name)
+        return lambda obs: model.predict(obs, deterministic=True)[0]
+    rules = {"logging": sim.logging_policy, "reference": lambda obs, rng: sim.reference_policy(obs)}
+    return functools.partial((rules | RULES[task])[name], rng=np.random.default_rng(0))
+
+
+@cached_number
+def true_return(task, name):
+    policy = policy_of(task, name)
+    return sims.true_value(SIMS[task], lambda obs: policy(obs) * 1, n=500 if name in LEARNERS else 2000).value
 
 
 def measured(policy, data, **options):
@@ -92,19 +139,21 @@ def measured(policy, data, **options):
 
 
 def pair(task, name, rows, seed):
-    (policy, truth), (_, usual) = policy_and_truth(task, name), policy_and_truth(task, "logging")
-    row = measured(policy, log_of(SIMS[task], rows, seed), seed=seed)
-    return row | {"truth": truth.value, "true_gain": 0.0 if name == "logging" else truth.value - usual.value}
+    row = measured(policy_of(task, name), log_of(SIMS[task], rows, seed), seed=seed)
+    truth = true_return(task, name)
+    return row | {"truth": truth, "true_gain": truth - true_return(task, "logging")}
 
 
-@functools.lru_cache(1)
+@cached_log
 def checkpoints_log(task, seed):
     return Dataset.concatenate(
         locomotion.collect(task, index, 9000, 100 * seed + index) for index in range(11)
     )
 
 
-def discounted_return(task, policy, episodes=16, steps=450):
+@cached_number
+def checkpoint_return(task, number, episodes=16, steps=450):
+    policy = locomotion.checkpoint(task, number, np.random.default_rng(0))
     envs = [gymnasium.make(locomotion.TASKS[task][0]).unwrapped for _ in range(episodes)]
     observations = np.array([env.reset(seed=10_000 + index)[0] for index, env in enumerate(envs)])
     total, alive = 0.0, np.ones(episodes, bool)
@@ -113,14 +162,13 @@ def discounted_return(task, policy, episodes=16, steps=450):
         for index in np.flatnonzero(alive):
             observations[index], reward, ended, *_ = envs[index].step(actions[index])
             total, alive[index] = total + GAMMA**step * reward, not ended
-    return total / episodes
+    return float(total / episodes)
 
 
 def checkpoint(task, index, seed):
     policy = locomotion.checkpoint(task, index, np.random.default_rng(seed))
-    return measured(policy, checkpoints_log(task, seed), seed=seed) | {
-        "truth": discounted_return(task, policy)
-    }
+    row = measured(policy, checkpoints_log(task, seed), seed=seed)
+    return row | {"truth": checkpoint_return(task, index)}
 
 
 def sepsis_stays(stays, seed):
@@ -166,7 +214,7 @@ def fit_business(task, seed):
     sim = SIMS[task]
     result, row = timed_fit(log_of(sim, 30_000, seed), seed)
     truth = sims.true_value(sim, lambda obs: result.model.predict(obs, deterministic=True)[0]).value
-    return row | {"true_gain": truth - policy_and_truth(task, "logging")[1].value}
+    return row | {"true_gain": truth - true_return(task, "logging")}
 
 
 def fit_locomotion(task, kind, method, seed):

@@ -57,7 +57,7 @@ def plan(part, seed, done, peer):
 
     def beside_ours(task, name, rows, seed):  # d3rlpy takes no MultiDiscrete actions, as Pricing has
         row, data = ours[task, name, rows, seed], jobs.log_of(jobs.SIMS[task], rows, seed)
-        return row | {"peer": ask(peer, data, jobs.policy_and_truth(task, name)[0], row["seconds"])}
+        return row | {"peer": ask(peer, data, jobs.policy_of(task, name), row["seconds"])}
 
     return beside_ours, chosen
 

@@ -13,12 +13,10 @@ from dualrl_plugins.evaluation.interval import variance_of_sum
 from dualrl_plugins.evaluation.own_episodes import DRAWS, find_own_episodes
 from dualrl_plugins.evaluation.probes import Habits, memories, probe_outlook
 from dualrl_plugins.evaluation.ratios import Flows
+from dualrl_plugins.evaluation.rollouts import Course, roll_out
 from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import Steps, floats
 from dualrl_plugins.evaluation.targets import Target, take_masks
-
-START_DRAWS = 4096
-MAX_SURPRISE = 6.0
 
 
 class Reading(NamedTuple):
@@ -41,13 +39,14 @@ class Fitted:
 
     def __init__(self, target: Target, steps: Steps, settings: EstimatorSettings) -> None:
         self.steps, data = steps, steps.data
-        habits, encode = Habits(steps, settings), steps.encode_actions
+        self._habits = habits = Habits(steps, settings)
+        encode = steps.encode_actions
         recurrent = target.remembers(data)
         memory, noise = probe_outlook(steps, settings)
         self.settings = settings = settings.for_noise(noise)
         self.hidden = memory is not None
         if recurrent:
-            memory = memories(steps)[-1]
+            memory = memories(steps, settings.fade)[-1]
         if memory is not None:
             steps.remember(memory)
 
@@ -60,17 +59,19 @@ class Fitted:
             self._draws = [encode(here)]
         else:
             following = _following(target, data, next_masks)
-            self._draws = [encode(target.act(data.observations, take_masks(data))) for _ in range(2)]
+            here, again = (target.act(data.observations, take_masks(data)) for _ in range(2))
+            self._draws = [encode(here), encode(again)]
             if torch.equal(*self._draws):
                 self._draws *= DRAWS // 2
             while len(self._draws) < DRAWS:
                 self._draws.append(encode(target.act(data.observations, take_masks(data))))
+        self._chosen = here
         self._leaves = habits.is_outside(steps.next_states, following, next_masks)
         self._false_alarms = habits.false_alarms
 
         # Each start is repeated, for a policy that draws its actions.
         n_starts = count_rows(steps.starts.observations)
-        repeated = np.tile(np.arange(n_starts), -(-START_DRAWS // n_starts))
+        repeated = np.tile(np.arange(n_starts), -(-settings.start_draws // n_starts))
         masks = None if steps.starts.rows is None else take_masks(data, steps.starts.rows[repeated])
         states, first = (
             steps.start_states[repeated],
@@ -90,16 +91,18 @@ class Fitted:
             torch.cat([steps.next_states, actions], 1) for actions in (encode(following), usual)
         ]
 
-        shares = self._shares(habits)
+        shares = self._row_shares()
+        self._shares = self._unconfounded(shares)
         pairs = Pairs(logged, self._followings[POLICY], self._followings[LOG], self._closeness())
         self.critics = Critics(steps, pairs, shares, settings)
-        self._flows = Flows(self.critics.features, logged, self._followings, steps.discounts, shares)
+        bases = [self._shares, shares]
+        self._flows = Flows(self.critics.features, logged, self._followings, steps.discounts, bases, settings)
 
     def predicted(self, head: int) -> Reading:
         """The return of the `POLICY` or of the `LOG`: its critics' value at the start, plus Σ w·δ."""
         steps, inputs = self.steps, self._starts[head]
         start = self._flows.total(inputs, torch.full((len(inputs),), 1 / len(inputs)))
-        weights, imbalance = self._flows.solve(head, start, self.settings.ratio_ridge)
+        weights, imbalance = self._flows.solve(head, start)
         n_starts = len(steps.start_states)
         values = self.critics.values(inputs)[..., head].view(-1, n_starts, self.settings.members).mean(0)
         at_start = (values.mean(1) - values.mean()).numpy() / n_starts
@@ -119,9 +122,7 @@ class Fitted:
         path = steps.gamma**steps.elapsed * episodes[steps.episodes] / count
         lasts = steps.lasts[episodes]
         tails, inputs = torch.from_numpy(path[lasts]) * steps.discounts[lasts], self._followings[head][lasts]
-        weights, imbalance = self._flows.solve(
-            head, self._flows.total(inputs, tails), self.settings.ratio_ridge
-        )
+        weights, imbalance = self._flows.solve(head, self._flows.total(inputs, tails))
         earned = np.bincount(steps.episodes, path * steps.rewards.numpy())[episodes]
         returns = torch.from_numpy(earned)[:, None] + tails[:, None] * self.critics.values(inputs)[..., head]
         reading = self._corrected(head, returns.sum(0), weights, imbalance)
@@ -132,13 +133,19 @@ class Fitted:
     def own_episodes(self) -> np.ndarray | None:
         if len(self._draws) < DRAWS:
             return None
-        return find_own_episodes(self.steps, self.steps.actions, self._draws)
+        return find_own_episodes(self.steps, self.steps.actions, self._draws, self.settings)
+
+    def rollouts(self) -> tuple[Course, Course]:
+        is_random = not torch.equal(self._draws[0], self._draws[-1])
+        return roll_out(self.steps, self._shares, self._chosen, is_random, self._habits, self.settings)
 
     def coverage(self, weights: Tensor) -> float:
         """The share of the policy's time before it leaves the data, if it does so at a steady rate."""
-        uses = weights * self.steps.discounts
-        rate = float(uses @ self._leaves.double() / uses.sum().clamp(min=1e-30)) - self._false_alarms
-        return (1 - self._leaves_at_once) / (1 + min(max(rate, 0), 1) * max(float(weights.sum()) - 1, 0))
+        uses, later = weights * self.steps.discounts, max(float(weights.sum()) - 1, 1e-9)
+        leaving = (uses / uses.sum().clamp(min=1e-30))[self._leaves]
+        chance = min(float(leaving.norm()), self.settings.leaving_slack / later)
+        rate = float(leaving.sum()) - self._false_alarms - chance
+        return (1 - self._leaves_at_once) / (1 + min(max(rate, 0), 1) * later)
 
     def misfit(self, change: Tensor) -> float:
         """The members' disagreement on each row's error, summed over a `change` in the weights."""
@@ -169,12 +176,20 @@ class Fitted:
         excess = (draws[0] - steps.actions).square().mean(1) - (draws[0] - draws[-1]).square().mean()
         return (-excess.clamp(min=0) / far).exp()
 
-    def _shares(self, habits: Habits) -> Tensor:
+    def _unconfounded(self, shares: Tensor) -> Tensor:
+        """Reweights rows as if actions had followed the observation alone, and nothing else that μ knew."""
+        propensities, surprise = self.steps.data.propensities, self._habits.surprise
+        if propensities is None or surprise is None:
+            return shares
+        shares = shares * (-surprise.clamp(max=self.settings.max_surprise)).exp() / floats(propensities)
+        return shares / shares.sum()
+
+    def _row_shares(self) -> Tensor:
         """Favours early steps, which count for most, and rare actions, which alone show what actions do."""
         early = floats(self.steps.gamma**self.steps.elapsed)
         shares = 1 + early / early.mean()
-        if habits.surprise is not None:
-            shares *= (self.settings.rare_power * habits.surprise.clamp(max=MAX_SURPRISE)).exp()
+        if (surprise := self._habits.surprise) is not None:
+            shares *= (self.settings.rare_power * surprise.clamp(max=self.settings.max_surprise)).exp()
         return shares / shares.sum()
 
 

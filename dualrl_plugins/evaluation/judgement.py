@@ -1,23 +1,14 @@
-"""From fitted critics to intervals. Each check that the log fails makes them wider."""
+"""From findings to intervals. Each check that the log fails makes them wider."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import special
 
-from dualrl_plugins.evaluation.critics import LOG, POLICY
-from dualrl_plugins.evaluation.fitted import Fitted, Reading
-from dualrl_plugins.evaluation.interval import (
-    LEAVES_DATA,
-    UPPER_LEVEL,
-    WELL_COVERED,
-    Bounds,
-    Evidence,
-    gain_over,
-    margin,
-)
+from dualrl_plugins.evaluation.findings import Findings, examine
+from dualrl_plugins.evaluation.fitted import Fitted
+from dualrl_plugins.evaluation.interval import LEAVES_DATA, WELL_COVERED, Bounds, Evidence, gain_over
 from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import MIN_UNITS, Starts, Steps
 from dualrl_plugins.evaluation.targets import Target
@@ -32,6 +23,10 @@ MISSED_LOG = (
 )
 OWN_EPISODES = (
     "The log holds {:,} episodes that act as the policy does, and the estimate rests on their returns."
+)
+DRIFTS = (
+    "In a model of the log, the policy's steps add up to states that the log never shows, where it spends "
+    "{:.0%} of its time."
 )
 TOO_FEW = "The log has too few rows to learn anything from."
 
@@ -51,66 +46,63 @@ def judge(
         width = bounds.ceiling - bounds.floor
         return Evidence(worth, gain_over(worth.value, worth, -width, width), width, (TOO_FEW,))
     with torch.enable_grad():
-        fitted = Fitted(target, Steps(data, rewards, starts, gamma, settings.members), settings)
-    policy, log = fitted.predicted(POLICY), fitted.predicted(LOG)
-    caveats = [HIDDEN_STATE] * fitted.hidden
+        fitted = Fitted(target, Steps(data, rewards, starts, gamma, settings), settings)
+    return conclude(examine(fitted), bounds, settings)
 
-    miss, seen = 0.0, log
-    if starts.rows is not None and fitted.steps.discounts.any():
-        seen = fitted.observed(LOG, np.ones(data.n_episodes, bool))
-        difference = seen.value - log.value
-        miss = math.copysign(max(abs(difference) - _quantile(fitted) * seen.error(log), 0), difference)
-    value, baseline = policy.value + miss, log.value + miss
-    if abs(miss) > seen.error():
-        caveats.append(MISSED_LOG.format(abs(miss)))
 
-    staying = fitted.coverage(policy.weights)
-    coverage = min(staying, 1 - policy.imbalance / max(float(policy.weights.sum()), 1e-9))
-    overshoot = (settings.hidden_overshoot_room if fitted.hidden else settings.overshoot_room) * (
-        value - baseline
-    )
-    proportional = settings.gain_room * (value - baseline)
-    misfit = settings.misfit_room * fitted.misfit(policy.weights - log.weights)
-    beyond = (
-        settings.imbalance_room * fitted.critics.reward_spread * math.hypot(policy.imbalance, log.imbalance)
-    )
-    if (own := fitted.own_episodes()) is not None:
+def conclude(found: Findings, bounds: Bounds, settings: EstimatorSettings) -> Evidence:
+    value, baseline, drift = found.value, found.baseline, _drift(found, settings)
+    staying = min(found.staying, 1 - drift)
+    coverage = min(staying, found.carried)
+    if found.own_episodes:
         # The critics may see a difference between the two policies that the test of their actions missed.
-        policy, log, predicted = fitted.observed(POLICY, own), seen, value
-        value, baseline, staying, coverage, miss, misfit = policy.value, log.value, 1.0, 1.0, 0.0, 0.0
-        overshoot, proportional = predicted - value, 0.0
-        beyond = settings.imbalance_room * fitted.critics.reward_spread * policy.imbalance
-        caveats.append(OWN_EPISODES.format(own.sum()))
-    elif coverage < WELL_COVERED:
-        caveats.append(LEAVES_DATA.format(max(coverage, 0)))
+        overshoot, proportional = found.predicted - value, 0.0
+    else:
+        share = settings.hidden_overshoot_room if found.hidden else settings.overshoot_room
+        overshoot, proportional = share * (value - baseline), settings.gain_room * (value - baseline)
 
-    def limits(against: Reading | None) -> tuple[float, float]:
-        sampling = _sampling_room(fitted, policy, against)
-        room = math.hypot(max(sampling, misfit), beyond, proportional) + abs(miss)
-        low, high = np.clip([value - room + min(overshoot, 0), value + room + max(overshoot, 0)], *bounds)
+    def room(luck: float) -> float:
+        sampling = max(luck, settings.misfit_room * found.misfit)
+        return math.hypot(sampling, settings.imbalance_room * found.imbalance, proportional) + abs(found.miss)
+
+    def limits(luck: float) -> np.ndarray:
+        ends = value + np.array([min(overshoot, 0) - room(luck), max(overshoot, 0) + room(luck)])
         # From where the policy leaves the data, it may earn anything.
-        return staying * low + (1 - staying) * bounds.floor, staying * high + (1 - staying) * bounds.ceiling
+        return staying * ends.clip(*bounds) + (1 - staying) * np.array(bounds)
 
-    worth, (low, high) = bounds.estimate(value, *limits(None), coverage), limits(log)
+    ends = limits(found.value_luck)
+    doubt = math.inf if staying <= 0 else room(found.gain_luck) / staying
+    guess = float(np.clip(_with_rollouts(found, doubt, settings), *ends))
+    worth = bounds.estimate(guess, *ends, coverage)
     # The policy's bounds are the same whatever the log's luck was.
-    luck = _quantile(fitted) * log.error()
-    low, high = low - luck * (1 - staying), high + luck * (1 - staying)
-    gain = gain_over(baseline, worth, low - baseline, high - baseline)
-    return Evidence(worth, gain, math.hypot(policy.error(log), policy.disagreement), tuple(caveats))
+    low, high = limits(found.gain_luck) + np.array([-1, 1]) * found.baseline_luck * (1 - staying) - baseline
+    caveats = {
+        HIDDEN_STATE: found.hidden,
+        MISSED_LOG.format(abs(found.miss)): 2 * abs(found.miss) > found.baseline_luck,
+        OWN_EPISODES.format(found.own_episodes): found.own_episodes > 0,
+        DRIFTS.format(drift): drift > 1 - WELL_COVERED,
+        LEAVES_DATA.format(worth.coverage): coverage < WELL_COVERED,
+    }
+    said = tuple(sentence for sentence, applies in caveats.items() if applies)
+    return Evidence(worth, gain_over(baseline, worth, low, high), found.noise, said)
 
 
-def _quantile(fitted: Fitted) -> float:
-    return float(special.stdtrit(fitted.steps.n_units - 1, UPPER_LEVEL))
+def _drift(found: Findings, settings: EstimatorSettings) -> float:
+    """The share of the policy's time astray that the model's own faults, as the log shows them, leave."""
+    if found.courses is None:
+        return 0.0
+    policy, log = found.courses
+    excuse = 2 * log.astray + settings.drift_slack
+    return max(policy.astray - excuse, 0) / max(1 - excuse, 1e-9)
 
 
-def _sampling_room(fitted: Fitted, policy: Reading, against: Reading | None) -> float:
-    """With room for an outcome too rare to have been logged, as where few rows carry the weight."""
-    steps = fitted.steps
-    weights = policy.weights - (0 if against is None else against.weights)
-    typical_weight = float(weights.square().sum() / policy.weights.abs().sum().clamp(min=1e-30))
-    surprise = typical_weight * float(steps.rewards.max() - steps.rewards.min()) / 2
-    variance = policy.error(against) ** 2 + policy.disagreement**2
-    if against is None:  # a few starts may all be alike by chance, and any step might have been the last
-        variance += (fitted.critics.value_spread / len(steps.start_states)) ** 2
-        surprise = max(surprise, float(policy.weights.sum() - 1) / len(steps) * abs(policy.value))
-    return margin(variance, surprise) * _quantile(fitted) / special.ndtri(UPPER_LEVEL)
+def _with_rollouts(found: Findings, doubt: float, settings: EstimatorSettings) -> float:
+    """The critics' value, which is within `doubt`, and the rollouts', each weighed by its precision."""
+    if found.courses is None:
+        return found.value
+    policy, log = (course.returns for course in found.courses)
+    gain, miss = float(np.mean(policy - log)), float(log.mean()) - found.baseline
+    error = math.hypot(2 * float(np.std(policy - log, ddof=1)), settings.model_room * gain, 2 * miss)
+    weight = 1 / (1 + (error / doubt) ** 2) if doubt > 0 else 0.0
+    weight *= max(1 - 2 * found.courses[1].astray, 0)  # a model that loses the log itself has no say
+    return found.value + weight * (found.baseline + gain - found.value)

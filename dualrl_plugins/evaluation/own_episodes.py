@@ -6,18 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import Steps
 
 DRAWS = 4
-OPENING = 30  # steps. Sorting episodes by anything later would sort them by how they went
-MIN_EPISODES, MIN_LENGTH = 4, 10
-FOREIGN, SAME, SAME_IN_MANY_TESTS = 3.0, 4.0, 5.0  # standard errors
 N_WAVES = 32
 
 
-def find_own_episodes(steps: Steps, logged: Tensor, draws: Sequence[Tensor]) -> np.ndarray | None:
+def find_own_episodes(
+    steps: Steps, logged: Tensor, draws: Sequence[Tensor], settings: EstimatorSettings
+) -> np.ndarray | None:
     """Flags those episodes, given `DRAWS` draws of the policy's action at each row. None if in any doubt."""
-    if steps.starts.rows is None or len(steps) < MIN_LENGTH * len(steps.lengths):
+    same, shortest = settings.same_errors, settings.min_own_length
+    if steps.starts.rows is None or len(steps) < shortest * len(steps.lengths):
         return None
     first, second, third, fourth = draws
 
@@ -30,24 +31,24 @@ def find_own_episodes(steps: Steps, logged: Tensor, draws: Sequence[Tensor]) -> 
         return ((theirs - ours) / (theirs + ours + 1e-2)).double().numpy()
 
     found, chance = excess(logged), float(np.square(excess(fourth)).mean() + 1e-6)
-    opening = steps.elapsed < OPENING
+    opening = steps.elapsed < settings.opening
     sums = np.bincount(steps.episodes, found * opening)
-    own = sums <= FOREIGN * np.sqrt(chance * np.minimum(steps.lengths, OPENING))
+    own = sums <= settings.foreign_errors * np.sqrt(chance * np.minimum(steps.lengths, settings.opening))
     later = found[own[steps.episodes] & ~opening]
-    if own.sum() < MIN_EPISODES or len(later) < own.sum() * MIN_LENGTH:
+    if own.sum() < settings.min_own_episodes or len(later) < own.sum() * shortest:
         return None
-    if abs(later.sum()) > SAME * np.sqrt(chance * len(later)):
+    if abs(later.sum()) > same * np.sqrt(chance * len(later)):
         return None
     rows = torch.from_numpy(own[steps.episodes] & ~opening)
-    if _tells_apart(steps.states[rows], logged[rows], third[rows]):
+    if _tells_apart(steps.states[rows], logged[rows], third[rows], same + 1):
         return None
     # A log that used the policy only from certain starts says nothing of the others.
     starts = steps.start_states
     drift = (starts[torch.from_numpy(own)].mean(0) - starts.mean(0)).abs() * own.sum() ** 0.5
-    return own if (drift <= SAME * (~own).mean() ** 0.5 * starts.std(0) + 1e-4).all() else None
+    return own if (drift <= same * (~own).mean() ** 0.5 * starts.std(0) + 1e-4).all() else None
 
 
-def _tells_apart(states: Tensor, logged: Tensor, drawn: Tensor) -> bool:
+def _tells_apart(states: Tensor, logged: Tensor, drawn: Tensor, errors: float) -> bool:
     """Whether the two kinds of action differ in mean or in spread, along some function of the state.
 
     Distance alone would take any log for the work of a policy that acts at random.
@@ -57,4 +58,4 @@ def _tells_apart(states: Tensor, logged: Tensor, drawn: Tensor) -> bool:
     probes = torch.cat([torch.ones(len(states), 1), probes - probes.mean(0)], 1)
     gaps = torch.cat([logged - drawn, logged.square() - drawn.square()], 1)
     spreads = (probes.square().T @ gaps.square() + 1e-6 * len(states)).sqrt()
-    return bool(((probes.T @ gaps).abs() > SAME_IN_MANY_TESTS * spreads).any())
+    return bool(((probes.T @ gaps).abs() > errors * spreads).any())

@@ -23,7 +23,6 @@ from dualrl_plugins.tabular.validation import check_table
 HIDDEN_GOAL = 1.0  # what a table's untried pair may pay a step, where no logged step paid as much
 NEARLY_ONE = 1 - 1e-9  # stands for a γ of 1, so that a policy that never ends has a value too
 LONGEST_EPISODE = 10  # with a γ of 1, in lengths of the longest logged one
-MAX_ROWS = 200_000  # networks learn no more from more
 
 
 def check_dataset(dataset: Dataset | None) -> Dataset:
@@ -83,9 +82,9 @@ class Question:
                 return judge_on_table(
                     target, data, self._paid(data), _start_observations(data, given), gamma, bounds
                 )
-            if len(data) > MAX_ROWS and data.n_episodes != 1:
-                data = data.split(MAX_ROWS / len(data), self.seed)[0]
             settings = self.settings or EstimatorSettings()
+            if len(data) > settings.max_rows and data.n_episodes != 1:
+                data = data.split(settings.max_rows / len(data), self.seed)[0]
             return judge(target, data, self._paid(data), _starts(data, given), gamma, bounds, settings)
 
     def discount(self, data: Dataset) -> float:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from dualrl_plugins.data.conform import as_box
 from dualrl_plugins.data.fields import count_rows, in_chunks, map_leaves, take
+from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.nn.scaling import make_scaler
 
-MAX_COLUMNS = 256  # wider observations, such as images, are projected at random onto this many
 MIN_UNITS = 30  # fewer episodes are cut into blocks, to measure their spread and to hold some out
 SCALING_ROWS = 20_000
 UNIFORM_SPREAD = 12**-0.5
@@ -31,12 +31,12 @@ def floats(array: Any) -> Tensor:
 class States:
     """Maps observations to rows of standardised numbers."""
 
-    def __init__(self, space: spaces.Space, observations: Any) -> None:
+    def __init__(self, space: spaces.Space, observations: Any, max_columns: int) -> None:
         self._scaler = make_scaler(space)
         sample = take(observations, slice(None, None, count_rows(observations) // SCALING_ROWS + 1))
         self._scaler.fit(map_leaves(lambda leaf: torch.tensor(np.ascontiguousarray(leaf)), sample))
         width = spaces.flatdim(self._scaler.space)
-        self._projection = torch.randn(width, MAX_COLUMNS) / width**0.5 if width > MAX_COLUMNS else None
+        self._projection = torch.randn(width, max_columns) / width**0.5 if width > max_columns else None
 
     def __call__(self, observations: Any) -> Tensor:
         return torch.from_numpy(in_chunks(self._encode, observations))
@@ -88,9 +88,11 @@ class Actions:
 class Steps:
     """`units` numbers the parts of the log that count as independent, and `folds` deals them to members."""
 
-    def __init__(self, data: Any, rewards: np.ndarray, starts: Starts, gamma: float, n_folds: int) -> None:
+    def __init__(
+        self, data: Any, rewards: np.ndarray, starts: Starts, gamma: float, settings: EstimatorSettings
+    ) -> None:
         self.data, self.starts, self.gamma, size = data, starts, gamma, len(data)
-        encode = States(data.observation_space, data.observations)
+        encode = States(data.observation_space, data.observations, settings.max_columns)
         self.states, self.next_states = encode(data.observations), encode(data.next_observations)
         self.start_states = encode(starts.observations)
         self.encode_actions = Actions(data.action_space, data.actions)
@@ -109,13 +111,18 @@ class Steps:
         block = size if len(self.lengths) >= MIN_UNITS else max(size // MIN_UNITS, 1)
         self.units = (self.elapsed % block == 0).cumsum() - 1
         self.n_units = int(self.units[-1]) + 1
-        self.folds = (torch.randperm(self.n_units) % n_folds)[self.units]
+        self.folds = (torch.randperm(self.n_units) % settings.members)[self.units]
 
     def __len__(self) -> int:
         return len(self.rewards)
 
     def by_unit(self, terms: Any, rows: Any = slice(None)) -> np.ndarray:
         return np.bincount(self.units[rows], terms, self.n_units)
+
+    def draw(self, shares: Tensor, members: int, count: int, rows: Any = slice(None)) -> Tensor:
+        """For each member, `count` places among `rows`, by their `shares` and outside the member's fold."""
+        ladders = (shares[rows].double() * (self.folds[rows] != torch.arange(members)[:, None])).cumsum(1)
+        return torch.searchsorted(ladders, torch.rand(members, count, dtype=torch.float64) * ladders[:, -1:])
 
     def remember(self, memory: Tensor) -> None:
         """Add to each next state its row of `memory`, and to each state the row before."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from dualrl_plugins.data.fields import take
+from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import Actions, States
 from dualrl_plugins.evaluation.targets import Target, take_masks
 from dualrl_plugins.fitting.names import Named, observation_columns
@@ -52,7 +53,7 @@ def find_departures(model: Any, training: Any, held_out: Any, deterministic: boo
     target = Target(view, model.action_space, deterministic, rng)
     with target.seeded():
         chosen = target.act(take(seen.observations, rows), take_masks(seen, rows))
-        states = States(training.observation_space, training.observations)
+        states = States(training.observation_space, training.observations, EstimatorSettings.max_columns)
     observations, logged = take(held_out.observations, rows), held_out.actions[rows]
     encode = Actions(model.action_space, training.actions)
 
