@@ -217,17 +217,20 @@ def fit_business(task, seed):
     return row | {"true_gain": truth - true_return(task, "logging")}
 
 
-def fit_locomotion(task, kind, method, seed):
+def fit_locomotion(task, kind, seed):
+    """With each candidate's own estimate and score. offline.py scores agents that learn from a whole log."""
     env, worst, best, *_ = locomotion.TASKS[task]
-    data, row = locomotion_logs(task)[kind], {}
-    if method == "fit":
-        result, row = timed_fit(data, seed)
-        model = result.model
-    else:
-        model = {"BC": BC, "DualV": DualV}[method]("MlpPolicy", dataset=data, seed=seed).learn(20_000)
-    return row | {
-        "score": 100 * (evaluate(model, env, 10, seed=seed).returns.mean() - worst) / (best - worst)
-    }
+    result, row = timed_fit(locomotion_log(task, kind), seed)
+    for one in result.candidates:
+        score = 100 * (evaluate(one.model, env, 10, seed=seed).returns.mean() - worst) / (best - worst)
+        found = {"score": score, "gain": one.gain.value, "low": one.gain.low, "noise": one.evidence.noise}
+        row |= {f"{one.name}_{name}": value for name, value in found.items()}
+    return row | {"score": row[f"{result.chosen.name}_score"]}
+
+
+@cached_log
+def locomotion_log(task, kind):
+    return locomotion_logs(task)[kind]
 
 
 locomotion_logs = functools.lru_cache(1)(locomotion.datasets)

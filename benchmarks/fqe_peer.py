@@ -3,6 +3,7 @@
 The policy's actions come along with the log, in extra columns that the Q-function does not read.
 """
 
+import functools
 import json
 import logging
 import subprocess
@@ -14,6 +15,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+ANSWER = "estimate: "
+
 
 def ask(python, data, policy, seconds):
     """FQE's estimate at γ = 0.99, after that many processor seconds of updates."""
@@ -24,7 +27,14 @@ def ask(python, data, policy, seconds):
             name: getattr(data, name) for name in ("observations", "actions", "rewards", "terminations")
         }
         np.savez(path := Path(folder, "log.npz"), **fields, ends=ends, chosen=policy(data.observations))
-        return json.loads(subprocess.check_output([python, __file__, path, str(seconds)]).splitlines()[-1])
+        peer = started(python)
+        print(json.dumps([str(path), seconds]), file=peer.stdin, flush=True)
+        return next(float(line.removeprefix(ANSWER)) for line in peer.stdout if line.startswith(ANSWER))
+
+
+@functools.cache
+def started(python):
+    return subprocess.Popen([python, __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
 def estimate(path, seconds):
@@ -69,4 +79,5 @@ def estimate(path, seconds):
 
 
 if __name__ == "__main__":
-    print(json.dumps(estimate(sys.argv[1], float(sys.argv[2]))))
+    for request in sys.stdin:
+        print(f"{ANSWER}{estimate(*json.loads(request))}", flush=True)

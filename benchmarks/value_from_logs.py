@@ -1,6 +1,6 @@
 """Estimates from logs, and `fit`, against known truths.
 
-    python benchmarks/value_from_logs.py SUITE PART ... [--only TEXT] [--seed 1] [--peer PYTHON]
+    python benchmarks/value_from_logs.py SUITE PART ... [--only TEXT] [--seed 11] [--peer PYTHON]
 
 SUITE is a folder with sims.py, locomotion.py and sepsis.py. Each finished job is a line of --results, and is
 not run again, so a run can be stopped and resumed. With no PART, the results so far are summarised.
@@ -19,9 +19,10 @@ import torch
 from scipy.stats import spearmanr
 from threadpoolctl import threadpool_limits
 
-PARTS = ("pairs", "ranks", "sepsis", "no-effect", "timing", "fit", "locomotion", "peer")
+PARTS = ("pairs", "references", "ranks", "sepsis", "no-effect", "timing", "fit", "locomotion", "peer")
 LOCOMOTION = ("hopper", "walker2d", "halfcheetah")
-SIZES = (3_000, 6_000, 30_000)
+SIZES = (3_000, 30_000)
+HELD_OUT = ("Staffing", "Reservoir")  # no setting was chosen on these
 REFERENCED = ("Inventory", "Dispatch", "Maintenance(8)", "Pricing")
 
 
@@ -33,6 +34,8 @@ def plan(part, seed, done, peer):
         case "pairs":
             cases = [(task, name) for task in jobs.SIMS for name in jobs.policies(task)]
             return jobs.pair, [(*case, rows, seed + i) for i, rows in enumerate(SIZES) for case in cases]
+        case "references":  # on three more logs
+            return jobs.pair, product(REFERENCED, ["reference"], SIZES[-1:], range(seed + 2, seed + 5))
         case "ranks":
             return jobs.checkpoint, product(LOCOMOTION, range(11), [seed])
         case "sepsis":
@@ -45,14 +48,16 @@ def plan(part, seed, done, peer):
             return jobs.fit_business, product(jobs.SIMS, [seed])
         case "locomotion":
             kinds = ("medium", "medium_expert", "mixed")
-            return jobs.fit_locomotion, product(LOCOMOTION, kinds, ("fit", "BC", "DualV"), [seed])
+            return jobs.fit_locomotion, product(LOCOMOTION, kinds, [seed])
     from fqe_peer import ask
 
     ours = {tuple(row["job"]): row for row in done["pairs"]}
     chosen = [
         job
         for job in ours
-        if job[0] != "Pricing" and job[1] in ("reference", "logging") and job[2] == SIZES[-1]
+        if job[0] != "Pricing"
+        and job[1] in ("reference", "IQL", next(iter(jobs.RULES[job[0]])))
+        and job[2] == SIZES[-1]
     ]
 
     def beside_ours(task, name, rows, seed):  # d3rlpy takes no MultiDiscrete actions, as Pricing has
@@ -85,7 +90,8 @@ def grouped(rows, position):
 def summary(part, rows):
     match part:
         case "pairs":
-            for task, group in [("All", rows), *grouped(rows, 0)]:
+            held_out = [row for row in rows if row["job"][0] in HELD_OUT]
+            for task, group in [("All", rows), ("Held out", held_out), *grouped(rows, 0), *grouped(rows, 2)]:
                 said = [(row["gain_verdict"] == "better", row["true_gain"] > 0) for row in group]
                 yield (
                     f"{task}: returns held {share(map(holds, group))}, "
@@ -118,10 +124,13 @@ def summary(part, rows):
                 yield f"{task}: mean absolute error {ours:.1f}, and FQE's {theirs:.1f}"
         case "locomotion":
             yield from map(described, rows)
-            for method, group in grouped(rows, 2):
-                yield f"{method}: {np.mean([row['score'] for row in group]):.1f} over {len(group)} logs"
+            yield f"fit: {np.mean([row['score'] for row in rows]):.1f} over {len(rows)} logs"
         case _:
             yield from map(described, rows)
+
+
+def rounded(value):
+    return float(f"{value:.5g}") if isinstance(value, float | np.floating) else value
 
 
 def described(row):
@@ -134,7 +143,7 @@ def main():
     parser.add_argument("suite", type=Path)
     parser.add_argument("parts", nargs="*", choices=PARTS)
     parser.add_argument("--only", default="", help="Run only the jobs whose arguments hold this text.")
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=11)
     parser.add_argument("--peer", metavar="PYTHON")
     parser.add_argument("--results", type=Path, default=Path("runs/value_from_logs.jsonl"))
     options = parser.parse_args()
@@ -155,7 +164,7 @@ def main():
             for job in map(list, arguments):
                 if options.only in str(job) and all(row["job"] != job for row in done[part]):
                     done[part].append(row := {"part": part, "job": job} | function(*job))
-                    file.write(json.dumps(row, default=float) + "\n")
+                    file.write(json.dumps({name: rounded(value) for name, value in row.items()}) + "\n")
                     print(described(row), flush=True)
     for part in filter(done.get, PARTS):
         print(f"\n{part}", *summary(part, done[part]), sep="\n  ")

@@ -17,6 +17,7 @@ from .evaluation.interval import GainEstimate as GainEstimate
 from .evaluation.interval import ReturnEstimate as ReturnEstimate
 from .evaluation.settings import EstimatorSettings as EstimatorSettings
 from .fitting.result import FitResult as FitResult
+from .fitting.settings import FitSettings as FitSettings
 from .fitting.search import fit as fit
 from .interfaces.model import Context as Context
 from .interfaces.model import Model as Model

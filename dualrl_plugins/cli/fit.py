@@ -30,6 +30,9 @@ def fit(
         list[float] | None, Option("--budget", metavar="X", help="A bound on a cost. One for each cost.")
     ] = None,
     history: Annotated[int | None, Option(metavar="N", help="Let policies see this many past steps.")] = None,
+    device: Annotated[
+        str, Option(metavar="NAME", help="Where candidates learn, such as cpu or cuda.")
+    ] = "auto",
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Log to this wandb project.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a model that is in DIR.")] = False,
     seed: Seed = 0,
@@ -62,6 +65,7 @@ def fit(
         time_limit=time_limit,
         budget=budgets or None,
         history=history,
+        device=device,
     )
     found.save(out)
     if wandb is not None:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from dualrl_plugins.evaluation.descent import Descent
 from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import Steps
-from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.mlp import MLP, run_layers
 from dualrl_plugins.objectives.lookalikes import discounted_sums
 
@@ -100,20 +100,22 @@ class Critics:
         return torch.cat([values - self._mean(values, rows), rewards], 2)
 
     def _fit(self, settings: EstimatorSettings) -> None:
-        size, batch = len(self._steps), settings.batch_size
-        optimiser = Adam(self._network.parameters(), weight_decay=settings.weight_decay)
+        size, batch, members = len(self._steps), settings.batch_size, torch.arange(self._members)[:, None]
         weights = torch.tensor([1.0, settings.log_weight, settings.reward_weight])
-        members, each = (
-            torch.arange(self._members)[:, None],
-            max(settings.updates(size) // settings.rounds, 1),
+        each = max(settings.updates(size) // settings.rounds, 1)
+        descent = Descent(
+            self._network,
+            lambda inputs, targets: ((self._network(inputs) - targets).square() * weights).sum(2),
+            each * settings.rounds,
+            settings.learning_rate,
+            settings.weight_decay,
         )
         runs, n_turns = torch.arange(size) // settings.run_length, math.ceil(size / settings.round_rows)
         turns = (torch.randperm(int(runs[-1]) + 1) % n_turns)[runs]
         for done in range(settings.rounds):
             rows = (turns == done % (turns.max() + 1)).nonzero()[:, 0]
-            inputs, targets = self._pairs.logged[rows], self._targets(rows, settings)
-            draws = self._steps.draw(self._shares, self._members, each * batch, rows)
-            for update, places in enumerate(draws.split(batch, 1), done * each):
-                squares = (self._network(inputs[places]) - targets[places, members]).square()
-                left = 1 - update / (each * settings.rounds)
-                optimiser.descend((squares @ weights).mean(), settings.learning_rate * min(1.5 * left, 1))
+            targets = self._targets(rows, settings)
+            places = self._steps.draw(self._shares, self._members, each * batch, rows)
+            drawn = self._pairs.logged[rows[places]], targets[places, members]
+            for parts in zip(*(part.split(batch, 1) for part in drawn), strict=True):
+                descent.step(*parts)

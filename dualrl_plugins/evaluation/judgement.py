@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 
 from dualrl_plugins.evaluation.findings import Findings, examine
 from dualrl_plugins.evaluation.fitted import Fitted
@@ -39,18 +38,18 @@ def judge(
     gamma: float,
     bounds: Bounds,
     settings: EstimatorSettings,
+    is_cost: bool,
 ) -> Evidence:
     if len(data) < MIN_UNITS:
         typical = rewards.mean() / (1 - gamma * np.mean(~data.terminations))
         worth = bounds.estimate(typical, *bounds, 0)
         width = bounds.ceiling - bounds.floor
         return Evidence(worth, gain_over(worth.value, worth, -width, width), width, (TOO_FEW,))
-    with torch.enable_grad():
-        fitted = Fitted(target, Steps(data, rewards, starts, gamma, settings), settings)
-    return conclude(examine(fitted), bounds, settings)
+    fitted = Fitted(target, Steps(data, rewards, starts, gamma, settings), settings)
+    return conclude(examine(fitted), bounds, settings, is_cost)
 
 
-def conclude(found: Findings, bounds: Bounds, settings: EstimatorSettings) -> Evidence:
+def conclude(found: Findings, bounds: Bounds, settings: EstimatorSettings, is_cost: bool) -> Evidence:
     value, baseline, drift = found.value, found.baseline, _drift(found, settings)
     staying = min(found.staying, 1 - drift)
     coverage = min(staying, found.carried)
@@ -70,10 +69,14 @@ def conclude(found: Findings, bounds: Bounds, settings: EstimatorSettings) -> Ev
         # From where the policy leaves the data, it may earn anything.
         return staying * ends.clip(*bounds) + (1 - staying) * np.array(bounds)
 
-    ends = limits(found.value_luck)
     doubt = math.inf if staying <= 0 else room(found.gain_luck) / staying
-    guess = float(np.clip(_with_rollouts(found, doubt, settings), *ends))
-    worth = bounds.estimate(guess, *ends, coverage)
+    guess = _with_rollouts(found, doubt, settings)
+    if (guess - value) * overshoot > 0:  # the rollouts see more of a difference than the critics do
+        overshoot += guess - value
+    ends = limits(found.value_luck)
+    if (guess > baseline) != is_cost:  # no credit for what is only hoped for outside the data
+        guess = baseline + staying * (guess - baseline)
+    worth = bounds.estimate(float(np.clip(guess, *ends)), ends[0], ends[1], coverage)
     # The policy's bounds are the same whatever the log's luck was.
     low, high = limits(found.gain_luck) + np.array([-1, 1]) * found.baseline_luck * (1 - staying) - baseline
     caveats = {
@@ -92,8 +95,8 @@ def _drift(found: Findings, settings: EstimatorSettings) -> float:
     if found.courses is None:
         return 0.0
     policy, log = found.courses
-    excuse = 2 * log.astray + settings.drift_slack
-    return max(policy.astray - excuse, 0) / max(1 - excuse, 1e-9)
+    excuse = 2 * log.astray.mean() + settings.drift_slack
+    return float(max(policy.astray.mean() - excuse, 0) / max(1 - excuse, 1e-9))
 
 
 def _with_rollouts(found: Findings, doubt: float, settings: EstimatorSettings) -> float:
@@ -104,5 +107,5 @@ def _with_rollouts(found: Findings, doubt: float, settings: EstimatorSettings) -
     gain, miss = float(np.mean(policy - log)), float(log.mean()) - found.baseline
     error = math.hypot(2 * float(np.std(policy - log, ddof=1)), settings.model_room * gain, 2 * miss)
     weight = 1 / (1 + (error / doubt) ** 2) if doubt > 0 else 0.0
-    weight *= max(1 - 2 * found.courses[1].astray, 0)  # a model that loses the log itself has no say
+    weight *= max(1 - 2 * found.courses[1].astray.mean(), 0)  # a model that loses the log itself has no say
     return found.value + weight * (found.baseline + gain - found.value)

@@ -1,30 +1,20 @@
 """Quick models of the log itself: how it acts, and whether its observations hide anything."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dualrl_plugins.evaluation.descent import train
 from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import Steps
-from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.mlp import MLP
 from dualrl_plugins.objectives.lookalikes import discounted_sums
 
 MIN_LOG_SPREAD = -5.0
 PROBE_ROWS = 10_000
-
-
-def train(
-    network: MLP, loss: Callable[[Tensor], Tensor], batches: Sequence[Tensor], rate: float, decay: float = 0.0
-) -> None:
-    """Minimise the mean `loss` of each batch of row numbers in turn, and freeze the network."""
-    optimiser = Adam(network.parameters(), weight_decay=decay)
-    for update, batch in enumerate(batches):
-        optimiser.descend(loss(batch).mean(), rate * (1 - update / len(batches)))
-    network.requires_grad_(False)
 
 
 def _hold_out(steps: Steps, settings: EstimatorSettings) -> tuple[Sequence[Tensor], Tensor]:

@@ -85,7 +85,8 @@ class Question:
             settings = self.settings or EstimatorSettings()
             if len(data) > settings.max_rows and data.n_episodes != 1:
                 data = data.split(settings.max_rows / len(data), self.seed)[0]
-            return judge(target, data, self._paid(data), _starts(data, given), gamma, bounds, settings)
+            starts, is_cost = _starts(data, given), self.cost is not None
+            return judge(target, data, self._paid(data), starts, gamma, bounds, settings, is_cost)
 
     def discount(self, data: Dataset) -> float:
         if data.terminations.all():

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dualrl_plugins.evaluation.probes import Clone, Range, train
+from dualrl_plugins.evaluation.descent import train
+from dualrl_plugins.evaluation.probes import Clone, Range
 from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import Steps
 from dualrl_plugins.nn.mlp import MLP
@@ -27,11 +28,10 @@ MAX_NOISE = 8.0  # in typical sizes
 
 
 class Course(NamedTuple):
-    """How a policy's rollouts went."""
+    """How a policy's rollouts went, in each member of the model."""
 
     returns: np.ndarray
-    """Each member's mean."""
-    astray: float
+    astray: np.ndarray
     """The discounted share of their time that they spent outside the logged range."""
 
 
@@ -85,7 +85,11 @@ class Dynamics:
         rows = rows[torch.randperm(len(rows))[:NOISE_ROWS]]
         outputs = self._network(inputs[rows].expand(settings.members, -1, -1))
         means, sizes = self._split(outputs[steps.folds[rows], torch.arange(len(rows))])
-        noise = (residuals[rows] - means)[:, :REWARD] / sizes.clamp(*SIZE_LIMITS)
+        # Where a network foresees nothing on unseen rows, what it has learned would add up to a false drift.
+        helps = (residuals[rows] - means).square().sum(0) < residuals[rows].square().sum(0)
+        helps[REWARD:] = True
+        self._gains = self._units * helps
+        noise = (residuals[rows] - means * helps)[:, :REWARD] / sizes.clamp(*SIZE_LIMITS)
         noise = noise.clamp(-MAX_NOISE, MAX_NOISE)
         self._noise = (noise - noise.mean(0)) * self._units[:REWARD]
 
@@ -117,12 +121,12 @@ class Dynamics:
         late = so_far[int((1 - TAIL) * len(so_far)) :].sum(0)
         rates = late / late[0].clamp(min=1e-300)
         time, earned, lost, _ = so_far.sum(0) + rates * weights.mean(1) / (1 - steps.gamma * (1 - rates[3]))
-        return Course(earned.numpy(), float((lost / time).mean()))
+        return Course(earned.numpy(), (lost / time).numpy())
 
     def _step(self, states: Tensor, actions: Tensor, luck: torch.Generator) -> tuple[Tensor, Tensor, Tensor]:
         inputs = self._inputs(states, actions)
         means, sizes = self._split(self._network(inputs))
-        outcomes = inputs @ self._linear + means * self._units
+        outcomes = inputs @ self._linear + means * self._gains
         noise = self._noise[torch.randint(len(self._noise), states.shape[1:2], generator=luck)]
         states = self._columns.settle(
             states + outcomes[..., :REWARD], noise * sizes.clamp(*SIZE_LIMITS), luck
@@ -175,9 +179,8 @@ def roll_out(
     remoteness = steps.states.square().mean(1).clamp(1 / settings.max_remoteness, settings.max_remoteness)
     updates = min(settings.probe_updates, settings.updates(len(steps)))
     batches = remoteness.square().multinomial(updates * settings.batch_size, True).split(settings.batch_size)
-    with torch.enable_grad():
-        dynamics = Dynamics(steps, shares * remoteness, settings)
-        clone = Clone(steps, chosen, batches, settings.width, settings.model_rate)
+    dynamics = Dynamics(steps, shares * remoteness, settings)
+    clone = Clone(steps, chosen, batches, settings.width, settings.model_rate)
     seed = int(torch.randint(2**31, ()))
     policy = functools.partial(clone.draw, likeliest=not is_random)
     return dynamics.run(policy, seed), dynamics.run(habits.draw, seed)

@@ -1,8 +1,16 @@
 """The constants of the estimator for problems that are not tables."""
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from dualrl_plugins.core.checks import check_count, check_number
+
+
+def check_fields(settings: Any) -> None:
+    """Whole numbers must be at least 1, and other numbers at least 0."""
+    for field in fields(settings):
+        if check := {int: check_count, float: check_number}.get(field.type):  # type: ignore[arg-type]
+            object.__setattr__(settings, field.name, check(field.name, getattr(settings, field.name)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +114,7 @@ class EstimatorSettings:
     # Room in the interval for errors that more rows of the same kind would not remove
     misfit_room: float = 0.12
     """Times the members' disagreement on each step's error, summed over the change in occupancy."""
-    imbalance_room: float = 3.5
+    imbalance_room: float = 2.0
     """Times the flow that the ratios leave unexplained, in units of a step's expected reward's spread."""
     gain_room: float = 0.4
     """Times the gain: the further a policy is from the log, the more the networks' smoothing matters."""
@@ -115,8 +123,7 @@ class EstimatorSettings:
     hidden_overshoot_room: float = 2.0
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            (check_count if field.type is int else check_number)(field.name, getattr(self, field.name))
+        check_fields(self)
         check_count("members", self.members, least=2)
 
     def for_noise(self, unexplained: float) -> EstimatorSettings:

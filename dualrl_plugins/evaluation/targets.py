@@ -92,8 +92,13 @@ class Target:
         policy = getattr(self._model, "policy", self._model)
         own = policy.rng if isinstance(policy, Policy) else np.random.default_rng()
         state = copy.deepcopy(own.bit_generator.state)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(self._rng.integers(2**62)))
+        device, seed = getattr(policy, "device", None), int(self._rng.integers(2**62))
+        gpus = [device] if isinstance(device, torch.device) and device.type == "cuda" else []
+        with torch.random.fork_rng(devices=gpus):
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                with torch.cuda.device(gpu):
+                    torch.cuda.manual_seed(seed)
             own.bit_generator.state = self._rng.spawn(1)[0].bit_generator.state
             try:
                 yield

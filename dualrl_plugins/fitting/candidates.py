@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from dualrl_plugins.evaluation.interval import UPPER_LEVEL, Evidence, GainEstimate, ReturnEstimate
+from dualrl_plugins.fitting.settings import FitSettings
 
-STANDARD_ERRORS, INTERVAL_SHARE = 2.0, 0.5  # a gain is discounted by the larger of these
 REDRAWS = 4000
 
 
@@ -39,20 +39,24 @@ class Candidate:
         return all(cost.value <= budget for cost, budget in zip(self.costs, budgets, strict=True))
 
 
-def choose(candidates: Sequence[Candidate], budgets: Sequence[float]) -> tuple[Candidate, GainEstimate]:
+def choose(
+    candidates: Sequence[Candidate], budgets: Sequence[float], settings: FitSettings
+) -> tuple[Candidate, GainEstimate]:
     """The winner and its gain, cleared of the luck that won. The first candidate is the clone.
 
-    Another wins only if its cautious gain beats both 0 and the clone's, or if the clone overspends.
+    The best cautious gain wins, among the clone and those that lead it by more than chance. If the clone
+    overspends, no lead is needed.
     """
     judged = [(one, one.evidence) for one in candidates if one.evidence is not None]
     values, lows, noises = np.array([(seen.gain.value, seen.gain.low, seen.noise) for _, seen in judged]).T
-    caution = np.maximum(STANDARD_ERRORS * noises, INTERVAL_SHARE * (values - lows))
+    chance = settings.standard_errors * noises
+    caution = np.maximum(chance, settings.interval_share * (values - lows))
     allowed = np.array([one.keeps_to(budgets) for one, _ in judged])
 
     def winners(gains: np.ndarray) -> np.ndarray:
-        scores = gains - caution
-        scores[:, 0] = scores[:, 0].clip(min=0)
-        return np.where(allowed, scores, -np.inf).argmax(1)
+        leads = (gains - gains[:, :1] > chance.clip(min=chance[0])) | ~allowed[0]
+        leads[:, 0] = True
+        return np.where(allowed & leads, gains - caution, -np.inf).argmax(1)
 
     winner, evidence = judged[winners(values[None])[0]]
     # Redraw the estimates, as if independent, to see how much of a winner's gain is luck.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from stable_baselines3.common.callbacks import ConvertCallback
 
 from dualrl_plugins.core import registry
@@ -19,14 +20,13 @@ from dualrl_plugins.evaluation.optimism import split
 from dualrl_plugins.evaluation.question import Question, check_dataset
 from dualrl_plugins.fitting.candidates import Candidate, choose
 from dualrl_plugins.fitting.result import FitResult
+from dualrl_plugins.fitting.settings import FitSettings
 from dualrl_plugins.runs.build import default_policy
 from dualrl_plugins.tracking.base import Logger
 
 CLONE = "bc"
 DEFAULT_CANDIDATES = ("dual-v", "iql")
-ROWS_PER_UPDATE, MIN_UPDATES, MAX_UPDATES = 4, 500, 15_000
 TRIAL_UPDATES = 20  # to time an update
-BUDGET_SLACK = 0.05  # candidates aim this share under a budget, or half of them would be judged over it
 MIN_ROWS = 10
 
 
@@ -43,6 +43,8 @@ def fit(
     history: int | None = None,
     logger: Logger | None = None,
     progress_bar: bool | None = None,
+    device: torch.device | str = "auto",
+    settings: FitSettings | None = None,
 ) -> FitResult:
     """Learn a policy from a log, and say how it compares with the policy that made the log.
 
@@ -58,27 +60,28 @@ def fit(
         history: how many past observations and actions the candidates see.
         logger: a tracker such as `WandbLogger()`, which gets each candidate's gain and the chosen model.
         progress_bar: by default, shown on a terminal.
+        device: where the candidates learn. The estimator's small networks stay on the processor.
     """
     limit = math.inf if time_limit is None else check_number("time_limit", time_limit, open_low=True)
     deadline, data = time.monotonic() + limit, check_dataset(dataset).for_env()
-    budgets = _budgets(budget, data)
+    budgets, settings = _budgets(budget, data), settings or FitSettings()
     # The best policy within a budget is random in some states.
-    question = Question(gamma, deterministic=not budgets, seed=seed)
+    question = Question(gamma, deterministic=not budgets, seed=seed, settings=settings.estimator)
     question.discount(data)
     tried = _line_up(candidates)
     training, judging = _split(data, check_number("held_out", held_out, 0, 1, open_low=True), seed)
     if data.n_episodes == 1:
         question = replace(question, initial_observations=data.start_observations())
-    if updates is None:
-        updates = min(max(len(training) // ROWS_PER_UPDATE, MIN_UPDATES), MAX_UPDATES)
-    total = check_count("updates", updates) * len(tried)
+    updates = check_count("updates", settings.updates(len(training)) if updates is None else updates)
+    shared = {"gamma": gamma, "seed": seed, "device": device} | ({"history": history} if history else {})
+    aims = [one - settings.budget_slack * abs(one) for one in budgets]
 
     with ProgressBar(
-        total=total, leave=False, disable=None if progress_bar is None else not progress_bar
+        total=updates * len(tried), leave=False, disable=None if progress_bar is None else not progress_bar
     ) as bar:
-        search = Search(training, judging, question, budgets, history, updates, deadline, bar)
+        search = Search(training, judging, question, aims, shared, updates, deadline, bar)
         interrupted = search.run(tried)
-    winner, gain = choose(tried, budgets)
+    winner, gain = choose(tried, budgets, settings)
     result = FitResult(winner, gain, tried, training, judging, question, budgets, interrupted)
     if logger is not None:
         result.track(logger)
@@ -90,8 +93,10 @@ class Search:
     training: Dataset
     judging: Dataset
     question: Question
-    budgets: tuple[float, ...]
-    history: int | None
+    budgets: list[float]
+    """Those that the candidates aim for."""
+    shared: dict[str, Any]
+    """Every candidate's settings."""
     updates: int
     deadline: float
     bar: ProgressBar
@@ -141,13 +146,11 @@ class Search:
 
     def _build(self, candidate: Candidate, is_clone: bool) -> Any:
         factory, data = registry.get("agent", candidate.name), self.training
-        settings: dict[str, Any] = {"gamma": self.question.gamma, "seed": self.question.seed}
-        if self.history:
-            settings["history"] = self.history
-        if self.budgets and not is_clone:
-            settings["budget"] = [budget - BUDGET_SLACK * abs(budget) for budget in self.budgets]
+        settings = self.shared | ({"budget": self.budgets} if self.budgets and not is_clone else {})
         policy = default_policy(factory, *data.spaces())
-        if policy == "TabularPolicy" and (self.history or candidate.name in registry.available("objective")):
+        if policy == "TabularPolicy" and (
+            "history" in settings or candidate.name in registry.available("objective")
+        ):
             policy = "MlpPolicy"
         return factory(policy, None, dataset=data, **settings | candidate.settings)
 

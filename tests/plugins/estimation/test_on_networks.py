@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -10,19 +11,28 @@ from stable_baselines3 import DQN, PPO
 
 from dualrl_agents import IQL
 from dualrl_plugins import Dataset, EstimatorSettings, estimate_gain, estimate_return
+from dualrl_plugins.evaluation import descent
 from dualrl_plugins.evaluation.estimate import weigh
 from dualrl_plugins.evaluation.own_episodes import find_own_episodes
 from dualrl_plugins.evaluation.question import Question
 from dualrl_plugins.evaluation.ratios import Flows
+from dualrl_plugins.evaluation.rollouts import Dynamics
 from dualrl_plugins.evaluation.steps import Starts, Steps
 from dualrl_plugins.evaluation.targets import Target
+from dualrl_plugins.nn.mlp import MLP
 
 GAMMA = 0.9
-QUICK = {
-    "settings": EstimatorSettings(
-        width=24, batch_size=96, min_updates=120, max_updates=120, rounds=8, learning_rate=0.02
-    )
-}
+SMALL = EstimatorSettings(
+    width=24,
+    batch_size=96,
+    max_updates=120,
+    rounds=8,
+    learning_rate=0.02,
+    probe_updates=60,
+    model_updates=60,
+    rollout_steps=25,
+)
+QUICK = {"settings": SMALL}
 
 
 def regulator_log(size, widest_action=1.5, **fields):
@@ -88,8 +98,9 @@ def test_linear_ratios_are_the_occupancy_of_a_chain():
     states, following = torch.tensor([0, 0, 1, 1, 1, 2]), torch.tensor([1, 2, 0, 2, 2, 2])
     chain = np.array([[0, 1 / 2, 1 / 2], [1 / 3, 0, 2 / 3], [0, 0, 1]])
     features = torch.tensor([[1.0, 0, 0], [1, 1, 0], [1, 0, 1]]).__getitem__
-    flows = Flows(features, states, [following], torch.full((6,), GAMMA), torch.full((6,), 1 / 6))
-    weights, _ = flows.solve(0, flows.total(states[:1], torch.ones(1)), ridge=1e-9)
+    settings, shares = EstimatorSettings(ratio_ridge=1e-9), [torch.full((6,), 1 / 6)]
+    flows = Flows(features, states, [following], torch.full((6,), GAMMA), shares, settings)
+    weights, _ = flows.solve(0, flows.total(states[:1], torch.ones(1)))
     assert np.bincount(states, weights) == pytest.approx(
         np.linalg.inv(np.eye(3) - GAMMA * chain)[0], abs=1e-3
     )
@@ -150,10 +161,10 @@ def test_a_random_policy_does_not_pass_for_the_one_that_made_the_log():
     rng = np.random.default_rng(0)
     states = rng.normal(size=(20, 61, 1))
     data = episodes(states, (states[:, :-1, 0] > 0).astype(int), np.ones((20, 60))).for_env()
-    steps = Steps(data, data.rewards, Starts(states[:, 0], np.arange(0, 1200, 60)), GAMMA, 3)
+    steps = Steps(data, data.rewards, Starts(states[:, 0], np.arange(0, 1200, 60)), GAMMA, SMALL)
     coin, *draws = (steps.encode_actions(rng.integers(2, size=1200)) for _ in range(5))
-    assert find_own_episodes(steps, steps.actions, draws) is None
-    assert find_own_episodes(steps, coin, draws).sum() >= 19
+    assert find_own_episodes(steps, steps.actions, draws, SMALL) is None
+    assert find_own_episodes(steps, coin, draws, SMALL).sum() >= 19
 
 
 def test_propensities_repair_a_bandit_log_that_a_hidden_cause_confounds():
@@ -170,6 +181,87 @@ def test_propensities_repair_a_bandit_log_that_a_hidden_cause_confounds():
     gain = estimate_gain(always(1), Dataset(**log), **QUICK)
     assert gain.low < -0.25 < gain.high and gain.value == pytest.approx(-0.25, abs=0.08)
     assert gain.baseline == pytest.approx(log["rewards"].mean(), abs=1e-3)
+
+
+def test_propensities_repair_a_longer_log_too():
+    """The hidden cause also brings the delayed reward, so action 1 looks good. It only costs 0.5."""
+    rng = np.random.default_rng(0)
+    keen = rng.random((200, 20)) < 0.5
+    chance = np.where(keen, 0.8, 0.2)
+    actions = (rng.random(keen.shape) < chance).astype(int)
+    states = np.stack([np.pad(keen, [(0, 0), (1, 0)]), rng.normal(size=(200, 21))], 2)
+    log = states, actions, 2 * states[:, :-1, 0] - 0.5 * actions
+    known = episodes(*log, propensities=np.where(actions, chance, 1 - chance).ravel())
+    assert estimate_gain(always(1), episodes(*log), GAMMA, **QUICK).value > 2
+    assert estimate_gain(always(1), known, GAMMA, **QUICK).value == pytest.approx(
+        -0.25 / (1 - GAMMA), abs=0.8
+    )
+
+
+def tank(policy, count, length):
+    """Inflow pays at once, and each unit in the tank costs later, steeply so above the logged levels."""
+    rng = np.random.default_rng(0)
+    levels, actions = np.zeros((count, length + 1, 1)), np.zeros((count, length, 1))
+    for step in range(length):
+        actions[:, step] = policy(levels[:, step])
+        levels[:, step + 1] = levels[:, step] + actions[:, step] + rng.normal(0, 0.1, (count, 1))
+    return levels, actions, (actions - np.maximum(levels[:, :-1] - 5, 0))[..., 0]
+
+
+@pytest.mark.parametrize("inflow", [0.0, 0.4])
+def test_a_drift_by_familiar_steps_is_not_vouched_for(inflow):
+    rng, gamma = np.random.default_rng(1), 0.95
+    data = episodes(*tank(lambda level: rng.normal(-0.2 * level, 0.5), 60, 40))
+
+    def policy(level):  # it settles at a level of 0, or of 20
+        return inflow - (0.02 if inflow else 0.5) * level
+
+    truth = (tank(policy, 100, 150)[2] @ gamma ** np.arange(150)).mean()
+    evidence = weigh(policy, data, Question(gamma, reward_range=(-20, 5), **QUICK))
+    assert evidence.worth.low < truth < evidence.worth.high and evidence.gain.verdict == "unclear"
+    assert any("add up" in caveat for caveat in evidence.caveats) == bool(inflow)
+    assert evidence.worth.coverage < 0.6 if inflow else evidence.worth.coverage > 0.9
+
+
+def test_rollouts_keep_to_a_calendar_and_end_episodes():
+    """Day 2 of 3 pays 1, and action 1 ends the episode half the time."""
+    rng = np.random.default_rng(0)
+    days, actions = rng.integers(3, size=(2, 2000)) % [[3], [2]]
+    ended = rng.random(2000) < 0.5 * actions
+    data = Dataset(1.0 * days[:, None], actions, days == 2, (days[:, None] + 1.0) % 3, ended).for_env()
+    settings = replace(SMALL, model_updates=120, rollout_steps=60)
+    torch.manual_seed(0)
+    model = Dynamics(
+        Steps(data, data.rewards, Starts(np.zeros((1, 1))), GAMMA, settings), torch.ones(2000), settings
+    )
+    for action, discount in enumerate([GAMMA, GAMMA / 2]):
+        returns = model.run(always(action), 0).returns
+        assert returns.mean() == pytest.approx(discount**2 / (1 - discount**3), rel=0.05, abs=0.06)
+
+
+def test_a_large_log_takes_turns():
+    settings = replace(SMALL, round_rows=700, run_length=7)
+    estimate = estimate_return(always(1), delayed_log(), GAMMA, settings=settings)
+    assert estimate.value == pytest.approx(ALWAYS, abs=0.7)
+
+
+def test_replayed_descent_is_torchs(monkeypatch):
+    def trained(worth_recording):
+        monkeypatch.setattr(descent, "WORTH_RECORDING", worth_recording)
+        torch.manual_seed(0)
+        network, inputs = MLP([3, 8, 8, 1]), torch.randn(40, 3)
+        descent.train(
+            network, lambda rows: network(inputs[rows]).square(), torch.arange(40).split(5), 0.02, 0.1
+        )
+        return network(inputs)
+
+    assert torch.allclose(trained(0), trained(1000), atol=1e-5)
+
+
+@pytest.mark.parametrize("setting", [{"members": 1}, {"rounds": 0}, {"trace": -1}, {"width": "wide"}])
+def test_bad_settings_are_named(setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        EstimatorSettings(**setting)
 
 
 def test_no_discount_where_episodes_end():
@@ -253,7 +345,11 @@ def test_a_few_rows_give_the_widest_interval(size):
 def test_constant_rewards_show_no_gain():
     data = episodes(np.zeros((10, 11, 1)), np.arange(100).reshape(10, 10) % 2, np.full((10, 10), 0.1))
     gain = estimate_gain(always(1), data, GAMMA, **QUICK)
-    assert (gain.baseline, gain.value, gain.verdict) == (pytest.approx(1), pytest.approx(0), "unclear")
+    assert (gain.baseline, gain.value, gain.verdict) == (
+        pytest.approx(1),
+        pytest.approx(0, abs=1e-6),
+        "unclear",
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,27 +1,31 @@
 import html.parser
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import dualrl_plugins
 from dualrl_agents import BC, IQL
-from dualrl_plugins import Dataset, EstimatorSettings, GainEstimate, Logger, ReturnEstimate, fit, load_model
-from dualrl_plugins.evaluation import question
+from dualrl_plugins import (
+    Dataset,
+    EstimatorSettings,
+    FitSettings,
+    GainEstimate,
+    Logger,
+    ReturnEstimate,
+    fit,
+    load_model,
+)
 from dualrl_plugins.evaluation.interval import Evidence
 from dualrl_plugins.fitting.candidates import Candidate, choose
 from dualrl_plugins.fitting.departures import find_departures
 
 SMALL = {"policy_kwargs": {"net_arch": [16]}, "learning_rate": 0.02, "batch_size": 64}
-QUICK = {"candidates": [("iql", SMALL)], "updates": 100}
-
-
-@pytest.fixture(autouse=True)
-def quick_estimates(monkeypatch):
-    settings = EstimatorSettings(
-        width=16, batch_size=64, min_updates=60, max_updates=60, rounds=3, learning_rate=0.03
-    )
-    monkeypatch.setattr(question, "EstimatorSettings", lambda: settings)
+SETTINGS = FitSettings(
+    estimator=EstimatorSettings(width=16, batch_size=64, max_updates=60, rounds=3, learning_rate=0.03)
+)
+QUICK = {"candidates": [("iql", SMALL)], "updates": 100, "settings": SETTINGS}
 
 
 def offers(effect=1.0, size=2000):
@@ -86,10 +90,10 @@ def judged(value, noise=1.0, cost=None):
 def test_the_winners_gain_is_cleared_of_luck():
     """Five equals, each truly worth 10. The best of them looks like 11.16."""
     draws = 10 + np.random.default_rng(0).standard_normal((300, 5))
-    gains = [choose([judged(0), *map(judged, row)], ())[1] for row in draws]
+    gains = [choose([judged(0), *map(judged, row)], (), SETTINGS)[1] for row in draws]
     assert np.mean([gain.value for gain in gains]) < 10 + (draws.max(1).mean() - 10) / 3
     assert np.mean([gain.low < 10 < gain.high for gain in gains]) > 0.95
-    assert choose([judged(0), judged(30)], ())[1].value == pytest.approx(30)
+    assert choose([judged(0), judged(30)], (), SETTINGS)[1].value == pytest.approx(30)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +107,14 @@ def test_the_winners_gain_is_cleared_of_luck():
     ],
 )
 def test_the_choice_weighs_doubt_and_budgets(others, clone_cost, winner):
-    assert choose([judged(0, cost=clone_cost), *others], (1.5,))[0].name == winner
+    assert choose([judged(0, cost=clone_cost), *others], (1.5,), SETTINGS)[0].name == winner
+
+
+@pytest.mark.parametrize(("low", "winner"), [(-13, "-5"), (-200, "-20")])
+def test_a_clone_that_loses_gives_way_unless_the_other_may_lose_far_more(low, winner):
+    other = judged(-5)
+    other.evidence = other.evidence._replace(gain=replace(other.gain, low=low))
+    assert choose([judged(-20), other], (), SETTINGS)[0].name == winner
 
 
 def test_costs_are_estimated_and_a_failed_candidate_stays_text(tmp_path):
@@ -113,7 +124,13 @@ def test_costs_are_estimated_and_a_failed_candidate_stays_text(tmp_path):
 
     tags = set()
     with pytest.warns(UserWarning, match="left out"):
-        result = fit(offers(), budget=0.1, updates=100, candidates=[("dual-v", {"divergence": "<script>"})])
+        result = fit(
+            offers(),
+            budget=0.1,
+            updates=100,
+            candidates=[("dual-v", {"divergence": "<script>"})],
+            settings=SETTINGS,
+        )
     assert result.chosen.costs[0].value == pytest.approx(0.25, abs=0.05) and not result.deterministic
     result.save(tmp_path)
     Tags().feed(page := (tmp_path / "report.html").read_text())
@@ -137,7 +154,7 @@ def test_ctrl_c_gives_the_best_so_far(monkeypatch, agent):
 
 def test_a_time_limit_cuts_the_updates():
     began = time.monotonic()
-    result = fit(offers(size=300), candidates=["iql"], updates=10**7, time_limit=1)
+    result = fit(offers(size=300), candidates=["iql"], updates=10**7, time_limit=1, settings=SETTINGS)
     assert 0 < result.model.num_timesteps < 10**5 and time.monotonic() - began < 20
 
 

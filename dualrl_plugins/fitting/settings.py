@@ -1,0 +1,26 @@
+"""The constants of `fit`."""
+
+from dataclasses import dataclass, field
+
+from dualrl_plugins.evaluation.settings import EstimatorSettings, check_fields
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitSettings:
+    estimator: EstimatorSettings = field(default_factory=EstimatorSettings)
+    rows_per_update: int = 4
+    """Of the training rows, for a candidate's number of updates, within the next two."""
+    min_updates: int = 500
+    max_updates: int = 15_000
+    standard_errors: float = 2.0
+    """By which a candidate must lead the clone."""
+    interval_share: float = 0.5
+    """A cautious gain lies this share of the way to its interval's low end, or `standard_errors` below."""
+    budget_slack: float = 0.05
+    """Candidates aim this share under a budget, or half of them would be judged over it."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def updates(self, rows: int) -> int:
+        return min(max(rows // self.rows_per_update, self.min_updates), self.max_updates)
