@@ -1,6 +1,6 @@
 """Estimates from logs, and `fit`, against known truths.
 
-    python benchmarks/value_from_logs.py SUITE PART ... [--only TEXT] [--seed 11] [--peer PYTHON]
+    python benchmarks/value_from_logs.py SUITE PART ... [--only TEXT] [--seed 21] [--peer PYTHON]
 
 SUITE is a folder with sims.py, locomotion.py and sepsis.py. Each finished job is a line of --results, and is
 not run again, so a run can be stopped and resumed. With no PART, the results so far are summarised.
@@ -19,9 +19,9 @@ import torch
 from scipy.stats import spearmanr
 from threadpoolctl import threadpool_limits
 
-PARTS = ("pairs", "references", "ranks", "sepsis", "no-effect", "timing", "fit", "locomotion", "peer")
+PARTS = ("pairs", "ranks", "sepsis", "no-effect", "timing", "fit", "locomotion", "peer")
 LOCOMOTION = ("hopper", "walker2d", "halfcheetah")
-SIZES = (3_000, 30_000)
+SMALL, LARGE = 3_000, 30_000  # rows
 HELD_OUT = ("Staffing", "Reservoir")  # no setting was chosen on these
 REFERENCED = ("Inventory", "Dispatch", "Maintenance(8)", "Pricing")
 
@@ -30,12 +30,16 @@ def plan(part, seed, done, peer):
     """The function of a part's jobs, and the arguments of each."""
     import evidence_jobs as jobs
 
+    large = [
+        (task, name, LARGE, seed + 1)
+        for task in jobs.SIMS
+        for name in ("reference", "IQL", jobs.policies(task)[-1])
+    ]
     match part:
         case "pairs":
-            cases = [(task, name) for task in jobs.SIMS for name in jobs.policies(task)]
-            return jobs.pair, [(*case, rows, seed + i) for i, rows in enumerate(SIZES) for case in cases]
-        case "references":  # on three more logs
-            return jobs.pair, product(REFERENCED, ["reference"], SIZES[-1:], range(seed + 2, seed + 5))
+            small = [(task, name, SMALL, seed) for task in jobs.SIMS for name in jobs.policies(task)]
+            again = product(REFERENCED, ["reference"], [LARGE], range(seed + 2, seed + 5))
+            return jobs.pair, [*small, *large, *again]
         case "ranks":
             return jobs.checkpoint, product(LOCOMOTION, range(11), [seed])
         case "sepsis":
@@ -52,19 +56,12 @@ def plan(part, seed, done, peer):
     from fqe_peer import ask
 
     ours = {tuple(row["job"]): row for row in done["pairs"]}
-    chosen = [
-        job
-        for job in ours
-        if job[0] != "Pricing"
-        and job[1] in ("reference", "IQL", next(iter(jobs.RULES[job[0]])))
-        and job[2] == SIZES[-1]
-    ]
 
     def beside_ours(task, name, rows, seed):  # d3rlpy takes no MultiDiscrete actions, as Pricing has
         row, data = ours[task, name, rows, seed], jobs.log_of(jobs.SIMS[task], rows, seed)
         return row | {"peer": ask(peer, data, jobs.policy_of(task, name), row["seconds"])}
 
-    return beside_ours, chosen
+    return beside_ours, [job for job in large if job in ours and job[0] != "Pricing"]
 
 
 def share(flags):
@@ -100,7 +97,7 @@ def summary(part, rows):
                     f"and {share(word for word, true in said if true)} that are"
                 )
             for row in rows:
-                if row["job"][0] in REFERENCED and row["job"][1:3] == ["reference", SIZES[-1]]:
+                if row["job"][0] in REFERENCED and row["job"][1:3] == ["reference", LARGE]:
                     yield described(row)
         case "ranks":
             for task, group in grouped(rows, 0):
@@ -143,7 +140,7 @@ def main():
     parser.add_argument("suite", type=Path)
     parser.add_argument("parts", nargs="*", choices=PARTS)
     parser.add_argument("--only", default="", help="Run only the jobs whose arguments hold this text.")
-    parser.add_argument("--seed", type=int, default=11)
+    parser.add_argument("--seed", type=int, default=21)
     parser.add_argument("--peer", metavar="PYTHON")
     parser.add_argument("--results", type=Path, default=Path("runs/value_from_logs.jsonl"))
     options = parser.parse_args()

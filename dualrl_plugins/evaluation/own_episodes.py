@@ -32,8 +32,15 @@ def find_own_episodes(
 
     found, chance = excess(logged), float(np.square(excess(fourth)).mean() + 1e-6)
     opening = steps.elapsed < settings.opening
-    sums = np.bincount(steps.episodes, found * opening)
-    own = sums <= settings.foreign_errors * np.sqrt(chance * np.minimum(steps.lengths, settings.opening))
+
+    def errors(rows: np.ndarray) -> np.ndarray:
+        """Each episode's excess over these rows, in standard errors."""
+        counts = np.bincount(steps.episodes, rows).clip(min=1)
+        return np.bincount(steps.episodes, found * rows) / np.sqrt(chance * counts)
+
+    own = errors(opening) <= np.where(
+        errors(~opening) > same, settings.suspect_errors, settings.foreign_errors
+    )
     later = found[own[steps.episodes] & ~opening]
     if own.sum() < settings.min_own_episodes or len(later) < own.sum() * shortest:
         return None

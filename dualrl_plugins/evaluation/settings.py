@@ -98,7 +98,7 @@ class EstimatorSettings:
     """As `range_slack`, for where a rollout is astray."""
     drift_slack: float = 0.05
     """The share of their time that the policy's rollouts may spend astray, beyond twice the log's."""
-    model_room: float = 0.5
+    model_room: float = 0.25
     """Times the rollouts' gain: their error, where it is weighed against the critics'."""
 
     # The policy's own episodes
@@ -108,6 +108,8 @@ class EstimatorSettings:
     min_own_length: int = 10
     foreign_errors: float = 3.0
     """The standard errors by which an opening must differ from the policy's, to be another's."""
+    suspect_errors: float = 1.0
+    """As that, where the rest of the episode is plainly another's."""
     same_errors: float = 4.0
     """The most by which the remaining episodes may differ in one test. In any of many, it is one more."""
 
