@@ -17,8 +17,8 @@ from .evaluation.interval import GainEstimate as GainEstimate
 from .evaluation.interval import ReturnEstimate as ReturnEstimate
 from .evaluation.settings import EstimatorSettings as EstimatorSettings
 from .fitting.result import FitResult as FitResult
-from .fitting.settings import FitSettings as FitSettings
 from .fitting.search import fit as fit
+from .fitting.settings import FitSettings as FitSettings
 from .interfaces.model import Context as Context
 from .interfaces.model import Model as Model
 from .interfaces.objective import Batch as Batch

@@ -13,7 +13,7 @@ from dualrl_plugins.evaluation.interval import variance_of_sum
 from dualrl_plugins.evaluation.own_episodes import DRAWS, find_own_episodes
 from dualrl_plugins.evaluation.probes import Habits, memories, probe_outlook
 from dualrl_plugins.evaluation.ratios import Flows
-from dualrl_plugins.evaluation.rollouts import Course, roll_out
+from dualrl_plugins.evaluation.rollouts import Course, Weights, roll_out
 from dualrl_plugins.evaluation.settings import EstimatorSettings
 from dualrl_plugins.evaluation.steps import Steps, floats
 from dualrl_plugins.evaluation.targets import Target, take_masks
@@ -91,11 +91,11 @@ class Fitted:
             torch.cat([steps.next_states, actions], 1) for actions in (encode(following), usual)
         ]
 
-        shares = self._row_shares()
-        self._shares = self._unconfounded(shares)
+        shares, corrections = self._row_shares(), self._row_corrections()
+        self._rows = Weights(shares * corrections / (shares @ corrections), corrections)
         pairs = Pairs(logged, self._followings[POLICY], self._followings[LOG], self._closeness())
         self.critics = Critics(steps, pairs, shares, settings)
-        bases = [self._shares, shares]
+        bases = [self._rows.shares, shares]
         self._flows = Flows(self.critics.features, logged, self._followings, steps.discounts, bases, settings)
 
     def predicted(self, head: int) -> Reading:
@@ -137,7 +137,7 @@ class Fitted:
 
     def rollouts(self) -> tuple[Course, Course]:
         is_random = not torch.equal(self._draws[0], self._draws[-1])
-        return roll_out(self.steps, self._shares, self._chosen, is_random, self._habits, self.settings)
+        return roll_out(self.steps, self._rows, self._chosen, is_random, self._habits, self.settings)
 
     def coverage(self, weights: Tensor) -> float:
         """The share of the policy's time before it leaves the data, if it does so at a steady rate."""
@@ -176,13 +176,12 @@ class Fitted:
         excess = (draws[0] - steps.actions).square().mean(1) - (draws[0] - draws[-1]).square().mean()
         return (-excess.clamp(min=0) / far).exp()
 
-    def _unconfounded(self, shares: Tensor) -> Tensor:
-        """Reweights rows as if actions had followed the observation alone, and nothing else that μ knew."""
+    def _row_corrections(self) -> Tensor:
+        """Weights under which actions follow the observation alone, and nothing else that the log knew."""
         propensities, surprise = self.steps.data.propensities, self._habits.surprise
         if propensities is None or surprise is None:
-            return shares
-        shares = shares * (-surprise.clamp(max=self.settings.max_surprise)).exp() / floats(propensities)
-        return shares / shares.sum()
+            return torch.ones(len(self.steps))
+        return (-surprise.clamp(max=self.settings.max_surprise)).exp() / floats(propensities)
 
     def _row_shares(self) -> Tensor:
         """Favours early steps, which count for most, and rare actions, which alone show what actions do."""

@@ -35,6 +35,15 @@ class Course(NamedTuple):
     """The discounted share of their time that they spent outside the logged range."""
 
 
+class Weights(NamedTuple):
+    """Of each row."""
+
+    shares: Tensor
+    """How often a network draws it."""
+    corrections: Tensor
+    """The factor in that which undoes confounding, and so counts in every fit."""
+
+
 class Columns(Range):
     """The values that each column of a state can take, as far as the log shows."""
 
@@ -66,7 +75,7 @@ class Columns(Range):
 class Dynamics:
     """Each member adds a network to one linear fit, which carries a steady drift on beyond the data."""
 
-    def __init__(self, steps: Steps, shares: Tensor, settings: EstimatorSettings) -> None:
+    def __init__(self, steps: Steps, weights: Weights, settings: EstimatorSettings) -> None:
         self._steps, self._settings, going_on = steps, settings, steps.discounts > 0
         inputs = self._inputs(steps.states, steps.actions)
         changes = (steps.next_states - steps.states) * going_on[:, None]
@@ -75,18 +84,21 @@ class Dynamics:
         known = torch.cat([going_on[:, None].expand_as(changes), torch.ones(len(steps), 2)], 1)
         rows = going_on.nonzero()[:, 0][:: len(steps) // SAMPLE_ROWS + 1]
         given = inputs[rows].double()
-        moments = given.T @ given + RIDGE * torch.eye(given.shape[1])
-        self._linear = torch.linalg.solve(moments, given.T @ outcomes[rows].double()).float()
+        weighted = given.T * weights.corrections[rows]
+        moments = weighted @ given + RIDGE * torch.eye(given.shape[1])
+        self._linear = torch.linalg.solve(moments, weighted @ outcomes[rows].double()).float()
         residuals = (outcomes - inputs @ self._linear) * known
         self._units = residuals.square().mean(0).sqrt()
         residuals /= self._units.clamp(min=1e-30)
-        self._fit(inputs, residuals, known, shares)
+        self._fit(inputs, residuals, known, weights.shares)
 
         rows = rows[torch.randperm(len(rows))[:NOISE_ROWS]]
         outputs = self._network(inputs[rows].expand(settings.members, -1, -1))
         means, sizes = self._split(outputs[steps.folds[rows], torch.arange(len(rows))])
         # Where a network foresees nothing on unseen rows, what it has learned would add up to a false drift.
-        helps = (residuals[rows] - means).square().sum(0) < residuals[rows].square().sum(0)
+        helps = (
+            weights.corrections[rows] @ ((residuals[rows] - means).square() - residuals[rows].square()) < 0
+        )
         helps[REWARD:] = True
         self._gains = self._units * helps
         noise = (residuals[rows] - means * helps)[:, :REWARD] / sizes.clamp(*SIZE_LIMITS)
@@ -165,7 +177,7 @@ class Dynamics:
 
 def roll_out(
     steps: Steps,
-    shares: Tensor,
+    weights: Weights,
     chosen: np.ndarray,
     is_random: bool,
     habits: Clone,
@@ -179,7 +191,7 @@ def roll_out(
     remoteness = steps.states.square().mean(1).clamp(1 / settings.max_remoteness, settings.max_remoteness)
     updates = min(settings.probe_updates, settings.updates(len(steps)))
     batches = remoteness.square().multinomial(updates * settings.batch_size, True).split(settings.batch_size)
-    dynamics = Dynamics(steps, shares * remoteness, settings)
+    dynamics = Dynamics(steps, weights._replace(shares=weights.shares * remoteness), settings)
     clone = Clone(steps, chosen, batches, settings.width, settings.model_rate)
     seed = int(torch.randint(2**31, ()))
     policy = functools.partial(clone.draw, likeliest=not is_random)

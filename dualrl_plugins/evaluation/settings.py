@@ -8,8 +8,9 @@ from dualrl_plugins.core.checks import check_count, check_number
 
 def check_fields(settings: Any) -> None:
     """Whole numbers must be at least 1, and other numbers at least 0."""
+    checks: dict[Any, Any] = {int: check_count, float: check_number}
     for field in fields(settings):
-        if check := {int: check_count, float: check_number}.get(field.type):  # type: ignore[arg-type]
+        if check := checks.get(field.type):
             object.__setattr__(settings, field.name, check(field.name, getattr(settings, field.name)))
 
 

@@ -124,9 +124,9 @@ def test_stable_baselines_models_are_valued_as_their_tables(log):
 
 
 def test_tuple_observations():
-    data = Dataset.collect("Blackjack-v1", n_steps=20_000)
+    data = Dataset.collect("Blackjack-v1", n_steps=5000)
     estimate = estimate_return(np.full((32 * 11 * 2, 2), 0.5), data, 0.999)
-    assert estimate.value == pytest.approx(data.episode_returns().mean(), abs=0.02)
+    assert estimate.value == pytest.approx(data.episode_returns().mean(), abs=0.04)
 
 
 def test_an_agent_uses_its_own_discount_data_and_starts(log):

@@ -179,9 +179,13 @@ def test_bad_input_is_named(options, cause):
         fit(**{"dataset": offers(size=50)} | options)
 
 
-def test_the_command(dualrl, tmp_path):
-    offers(size=300).save("log.npz")
-    printed = dualrl("fit log.npz --out fitted --updates 5 --candidate iql").out
-    assert "iql" in printed and "95% interval" in printed and load_model("fitted").num_timesteps == 5
+def test_the_command(dualrl, tmp_path, read_wandb, monkeypatch):
+    monkeypatch.setenv("WANDB_DIR", str(tmp_path))
+    Dataset.collect("FrozenLake-v1", n_steps=500).save("log.npz")
+    printed = dualrl("fit log.npz --out fitted --updates 5 --candidate dual-v --device cpu --wandb lakes").out
+    assert "dual-v" in printed and "95% interval" in printed and load_model("fitted").num_timesteps == 5
+    (run,) = read_wandb(tmp_path)
+    assert run.project == "lakes" and run.config["candidates"] == ["bc", "dual-v"]
+    assert run.rows[2]["fit/low"] <= run.rows[2]["fit/gain"] and "candidate/gain" in run.rows[0]
     assert "--overwrite" in dualrl("fit log.npz --out fitted").err
     assert "Verdict" in dualrl("evaluate fitted --dataset log.npz").out
