@@ -124,6 +124,7 @@ def sweep(
     ] = None,
     threads: Annotated[int, Option(metavar="N", help="Threads for each run.")] = 1,
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    stack: Annotated[bool, Option(help="Let like offline runs share one batch where that is faster.")] = True,
     metrics: Metrics = None,
 ) -> None:
     """Run a grid of agents, settings and seeds, and compare them."""
@@ -136,6 +137,7 @@ def sweep(
         workers=workers,
         threads=threads,
         scheduler=scheduler,
+        stack=stack,
         metrics=metrics,
         progress_bar=watched(),
     )

@@ -47,6 +47,7 @@ class Supervisor(BaseCallback):
     ) -> None:
         super().__init__()
         self.config, self.eval_env, self.folder, self.row = config, eval_env, folder, last
+        self.resumed_at = last.get("step", 0)
         self.stop_signal: int | None = None
         self._saved_at: int | None = None
         self._spent = last.get(WALL, 0.0), last.get(CPU, 0.0)
@@ -59,44 +60,48 @@ class Supervisor(BaseCallback):
     def _on_training_start(self) -> None:
         self._plan()
         self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
-        self._start_clocks()
+        self.start_clocks()
 
     def _on_training_end(self) -> None:
-        self._stop_clocks()
+        self.stop_clocks()
         self._saved_at = None  # an agent may do more after its last timestep
 
-    def _start_clocks(self) -> None:
+    def start_clocks(self) -> None:
         self._started = time.perf_counter(), time.process_time()
 
-    def _stop_clocks(self) -> None:
+    def stop_clocks(self, share: float = 1.0) -> None:
         wall, cpu = time.perf_counter() - self._started[0], time.process_time() - self._started[1]
-        self._spent = self._spent[0] + wall, self._spent[1] + cpu
+        self._spent = self._spent[0] + share * wall, self._spent[1] + share * cpu
 
     def _plan(self) -> None:
         step = self.model.num_timesteps
         log_every, eval_every = self.config.log_every or 1, self.config.eval_every
         self._next_eval = (step // eval_every + 1) * eval_every if eval_every else float("inf")
-        self._next_row = min((step // log_every + 1) * log_every, self._next_eval)
+        self.next_row = min((step // log_every + 1) * log_every, self._next_eval)
 
     def _on_step(self) -> bool:
-        row_due, save_due = self.num_timesteps >= self._next_row, time.monotonic() >= self._next_checkpoint
-        if not (row_due or save_due or self.stop_signal) or self.num_timesteps >= self.config.timesteps:
-            return True
-        self._stop_clocks()  # what follows is not learning
-        if row_due:
-            self.dump(self.config.eval_episodes if self.num_timesteps >= self._next_eval else 0)
+        due = self.num_timesteps >= self.next_row or time.monotonic() >= self._next_checkpoint
+        if (due or self.stop_signal) and self.num_timesteps < self.config.timesteps:
+            self.stop_clocks()  # what follows is not learning
+            self.attend()
+            if self.stop_signal:
+                self.stop(self.stop_signal)
+            self.start_clocks()
+        return True
+
+    def attend(self) -> None:
+        """Write the row and the checkpoint, if they are due."""
+        step = self.model.num_timesteps
+        if step >= self.next_row:
+            self.dump(self.config.eval_episodes if step >= self._next_eval else 0)
             self._plan()
-        if self.stop_signal:
-            self._stop(self.stop_signal)
-        if save_due:
+        if time.monotonic() >= self._next_checkpoint:
             if self.folder is not None and can_resume(self.model):
                 self.checkpoint(self.folder)
             self._next_checkpoint = time.monotonic() + self.config.checkpoint_seconds
-        self._start_clocks()
-        return True
 
-    def _stop(self, signal_number: int) -> None:
-        message = f"Stopped at timestep {self.num_timesteps:,}."
+    def stop(self, signal_number: int) -> None:
+        message = f"Stopped at timestep {self.model.num_timesteps:,}."
         if self.folder is not None:
             self.save(self.folder)
             message += " The model is saved." + " Add --resume to go on." * can_resume(self.model)

@@ -5,7 +5,8 @@ import sys
 import time
 import uuid
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import gymnasium as gym
 from stable_baselines3.common import logger as sb3
@@ -32,27 +33,32 @@ def train(config: Source, *, resume: bool = False, wait: bool = False, progress_
         resume: go on with the run in `out`, or start it if there is none. A finished one is left alone.
         wait: if another process is training in `out`, wait for it rather than refuse.
     """
+    with ExitStack() as stack:
+        run = claim(config, stack, resume, wait)
+        return run.train(progress_bar) if isinstance(run, Run) else run
+
+
+def claim(config: Source, stack: ExitStack, resume: bool, wait: bool) -> Run | Row:
+    """The run, with its folder locked until `stack` closes, or the last row of one that has finished."""
     given = with_absolute_paths(read_settings(config))
     out = given.get("out")
     folder = RunFolder(out) if isinstance(out, str) else None
     if folder is None and resume:
         raise ValueError("To resume a run, give its folder as --out.")
-    with ExitStack() as stack:
-        # Bad settings must leave no folder behind, so a new run is built before it claims one.
-        run = None if folder is not None and folder.taken() else _Run(given, stack)
-        if folder is not None:
-            stack.enter_context(folder.locked(wait))
-            if folder.taken():
-                given = _continued(given, folder, resume)
-                folder.unpack()
-                if (result := folder.read_result()) is not None:
-                    folder.check_model()
-                    if result["step"] >= given["timesteps"]:
-                        return result
-                run = _reopened(given, stack, folder)
-            else:
-                stack.callback(folder.clear_if_empty)
-        return (run or _Run(given, stack)).finish(folder, progress_bar)
+    # Bad settings must leave no folder behind, so a new run is built before it claims one.
+    run = None if folder is not None and folder.taken() else Run(given, stack, folder)
+    if folder is not None:
+        stack.enter_context(folder.locked(wait))
+        if folder.taken():
+            given = _continued(given, folder, resume)
+            folder.unpack()
+            if (result := folder.read_result()) is not None:
+                folder.check_model()
+                if result["step"] >= given["timesteps"]:
+                    return result
+            return _reopened(given, stack, folder)
+        stack.callback(folder.clear_if_empty)
+    return run or Run(given, stack, folder)
 
 
 def _continued(given: Settings, folder: RunFolder, resume: bool) -> Settings:
@@ -93,11 +99,11 @@ def _continued(given: Settings, folder: RunFolder, resume: bool) -> Settings:
     return {"timesteps": RunConfig.timesteps} | settings
 
 
-def _reopened(settings: Settings, stack: ExitStack, folder: RunFolder) -> _Run:
+def _reopened(settings: Settings, stack: ExitStack, folder: RunFolder) -> Run:
     """An agent names a setting that has no effect. A run that has begun with one goes on without it."""
     while True:
         try:
-            return _Run(settings, stack, folder)
+            return Run(settings, stack, folder, resumed=True)
         except ValueError as error:
             if (idle := getattr(error, "name", None)) not in settings.keys() & folder.read_config().keys():
                 raise
@@ -112,12 +118,14 @@ def _start_again(config: RunConfig, folder: RunFolder) -> None:
     warnings.warn(f"{why}. It starts again, and what it had is in {folder.set_aside()}.", stacklevel=1)
 
 
-class _Run:
+class Run:
     """An agent that is ready to learn, and its config with every default filled in."""
 
-    def __init__(self, settings: Settings, stack: ExitStack, resumed: RunFolder | None = None) -> None:
-        config = RunConfig.of(settings)
-        if resumed is None:
+    def __init__(
+        self, settings: Settings, stack: ExitStack, folder: RunFolder | None, resumed: bool = False
+    ) -> None:
+        config, self.folder, self._finished = RunConfig.of(settings), folder, False
+        if not resumed:
             config.check_effects()
 
         def make(env_id: str | None, arguments: Settings) -> gym.Env | None:
@@ -129,11 +137,11 @@ class _Run:
         arguments = build.agent_arguments(config)
         self.agent, policy = build.make_agent(config, env, arguments)
         self.loggers = [build.make_part("logger", described) for described in config.loggers]
-        if resumed is not None and resumed.model.exists():
+        if resumed and folder is not None and folder.model.exists():
             if can_resume(self.agent):
-                self.agent = type(self.agent).load(resumed.model, env, **arguments)
+                self.agent = type(self.agent).load(folder.model, env, **arguments)
             else:
-                _start_again(config, resumed)
+                _start_again(config, folder)
         if self.eval_env is not None:
             check_fit(self.agent, self.eval_env)
         known = agent_settings(agent_factory(config.agent)) - {*FIELDS}
@@ -153,34 +161,50 @@ class _Run:
             settings=defaults | config.settings,
         )
 
-    def finish(self, folder: RunFolder | None, progress_bar: bool) -> Row:
-        agent, config = self.agent, self.config
+    def train(self, progress_bar: bool = False) -> Row:
+        with self.supervised() as supervisor, supervisor.catching_signals():
+            if (remaining := self.config.timesteps - self.agent.num_timesteps) > 0:
+                self.agent.learn(
+                    remaining,
+                    supervisor,
+                    log_interval=None,
+                    reset_num_timesteps=not self.agent.num_timesteps,
+                    progress_bar=progress_bar,
+                )
+            self.conclude(supervisor)
+        return supervisor.row
+
+    @contextmanager
+    def supervised(self) -> Iterator[Supervisor]:
+        """Sends what the agent logs to the folder and the trackers."""
+        agent, config, folder = self.agent, self.config, self.folder
         settings = {key: value for key, value in config.flat().items() if key != "out"}
         state: Row = {"id": uuid.uuid4().hex[:12], "logged_until": -1}
         last = {} if folder is None else self._rewind(folder, settings, state)
         supervisor = Supervisor(config, self.eval_env, folder, last)
         agent.set_logger(self._outputs(MetricsWriter(supervisor.record)))
         supervisor.init_callback(agent)  # `learn` may have nothing left to do
-        finished = False
         with ExitStack() as stack:
             stack.callback(agent.logger.close)
             for logger in self.loggers + build.wandb_loggers(config, state["id"]):
                 logger.attach(agent, self._tracked(settings), state["logged_until"])
-                stack.push(lambda _, error, __, logger=logger: logger.detach(finished, error))
-            stack.enter_context(supervisor.catching_signals())
-            self._learn(supervisor, progress_bar)
-            # The last row goes before the last model, as what an agent logs is not in its file.
-            try:
-                if folder is not None and not can_resume(agent):  # it has no checkpoint to fall back on
-                    supervisor.checkpoint(folder)
-                if last.get("step", 0) < config.timesteps:
-                    self._record_exact_returns()
-                    supervisor.dump(config.final_episodes or 0)
-                finished = True
-            finally:
-                if folder is not None:
-                    supervisor.save(folder, supervisor.row if finished else None)
-        return supervisor.row
+                stack.push(lambda _, error, __, logger=logger: logger.detach(self._finished, error))
+            agent.start_time = time.time_ns()  # the last row needs it in any case
+            yield supervisor
+
+    def conclude(self, supervisor: Supervisor) -> None:
+        """The last row goes before the last model, as what an agent logs is not in its file."""
+        folder = self.folder
+        try:
+            if folder is not None and not can_resume(self.agent):  # it has no checkpoint to fall back on
+                supervisor.checkpoint(folder)
+            if supervisor.resumed_at < self.config.timesteps:
+                self._record_exact_returns()
+                supervisor.dump(self.config.final_episodes or 0)
+            self._finished = True
+        finally:
+            if folder is not None:
+                supervisor.save(folder, supervisor.row if self._finished else None)
 
     def _tracked(self, settings: Settings) -> Settings:
         """What trackers are told. The agent knows best which of its settings are choices, and not text."""
@@ -207,15 +231,6 @@ class _Run:
             outputs = sb3.Logger(None, [sb3.HumanOutputFormat(sys.stdout)] if agent.verbose else [])
         outputs.output_formats.append(writer)
         return outputs
-
-    def _learn(self, supervisor: Supervisor, progress_bar: bool) -> None:
-        agent, remaining = self.agent, self.config.timesteps - self.agent.num_timesteps
-        agent.start_time = time.time_ns()  # the last row needs it in any case
-        if remaining > 0:
-            fresh = not agent.num_timesteps
-            agent.learn(
-                remaining, supervisor, log_interval=None, reset_num_timesteps=fresh, progress_bar=progress_bar
-            )
 
     def _record_exact_returns(self) -> None:
         mdp = None if self.eval_env is None else exact_model_for(self.agent, self.eval_env)

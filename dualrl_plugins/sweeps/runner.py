@@ -26,6 +26,7 @@ def sweep(
     workers: int | None = None,
     threads: int = 1,
     scheduler: str | None = None,
+    stack: bool = True,
     metrics: Sequence[str] | None = None,
     report: bool = True,
     progress_bar: bool = False,
@@ -37,6 +38,7 @@ def sweep(
         workers: how many local processes to use. By default they fill the cores. 0 uses this process.
         threads: how many each run may use.
         scheduler: the address of a Dask scheduler, whose workers must see `out` and the data.
+        stack: whether like offline runs share one batch where that is faster.
         metrics: what to compare, in place of the config's.
         report: whether to write the table and the curves into `out`.
     """
@@ -55,17 +57,13 @@ def sweep(
     out = Path(out).expanduser().absolute()
     jobs = expand(settings, out)
     runs = {job.settings["out"]: job.settings for job in jobs}
-    # Seed by seed, so that a sweep that is stopped early has compared every method.
-    pending = sorted(
-        (run for folder, run in runs.items() if not RunFolder(folder).result.exists()),
-        key=lambda run: run["seed"],
-    )
+    pending = [run for folder, run in runs.items() if not RunFolder(folder).result.exists()]
     if scheduler is not None:
-        endings = executors.on_cluster(pending, threads, scheduler)
+        endings = executors.on_cluster(pending, threads, stack, scheduler)
     elif workers:
-        endings = executors.on_this_machine(pending, threads, workers)
+        endings = executors.on_this_machine(pending, threads, stack, workers)
     else:
-        endings = executors.in_this_process(pending, threads)
+        endings = executors.in_this_process(pending, threads, stack)
     done, failures = len(runs) - len(pending), {}
     with closing(endings):
         for folder, failure in ProgressBar(

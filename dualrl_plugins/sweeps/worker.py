@@ -25,16 +25,19 @@ ATTEMPTS = 2  # a run whose worker was lost goes on from its checkpoint in a new
 Failure = dict[str, str] | None
 
 
-def attempt(task: str, subject: Any) -> Failure:
-    """In this process, "train" one run or "check" a list of them. Describes what went wrong, if anything."""
+def attempt(task: str, runs: list[Any]) -> Failure:
+    """In this process, "train" or "check" a list of runs. Describes what went wrong, if anything."""
+    from dualrl_plugins.runs.stacks import train_together
     from dualrl_plugins.runs.training import train
     from dualrl_plugins.sweeps.grid import check_runs
 
     try:
         if task == "check":
-            check_runs(subject)
+            check_runs(runs)
+        elif len(runs) > 1:
+            train_together(runs)
         else:
-            train(subject, resume=True, wait=True)
+            train(runs[0], resume=True, wait=True)
     except Exception as error:
         return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
     return None

@@ -12,15 +12,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dualrl_agents.base import Agent
+from dualrl_agents.networks import stacking
 from dualrl_agents.networks.learner import NetworkLearner
 from dualrl_agents.options import Options
 from dualrl_plugins.core import registry
 from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.data.episodes import ONE_STEP
-from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.data.replay import Transitions, map_leaves
 from dualrl_plugins.interfaces.objective import Objective, Progress
 from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.nn.tabular_policy import TabularPolicy
+
+MAX_STACKED_WORK = 10**8  # weights times rows. Past this, a CPU's time goes into the products themselves
+MAX_STACKED_BYTES = 2**30  # of data, as each run holds its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +114,42 @@ class LearnerAgent(Agent):
     def _solved(self) -> Any:
         """What holds α, costs and prices."""
         return self.learner.objective if isinstance(self.learner, NetworkLearner) else self.learner.problem
+
+    # What a sweep needs to stack runs
+
+    @property
+    def max_stacked(self) -> int:
+        """How many like runs are worth stacking, which is 1 where taking turns is as fast."""
+        try:
+            stacking.check_stackable(self)
+        except ValueError:
+            return 1
+        problem, rows = self.learner.problem, [data for data in self._datasets().values() if data]
+        weights = list(problem.modules.parameters())
+        if any(weight.dim() < 2 for weight in weights):
+            return 1
+        work = self.batch_size * sum(weight.numel() for weight in weights)
+        if self.device.type == "cpu" and work > MAX_STACKED_WORK:
+            return 1
+        sizes = [0]
+        for data in rows:
+            map_leaves(lambda leaf: sizes.append(leaf.nbytes), Transitions.of(data))
+        return max(MAX_STACKED_BYTES // max(sum(sizes), 1), 1)
+
+    def stack_key(self) -> Any:
+        """What agents must share to be stacked."""
+        self.learner.prepare()
+        return stacking.shape_of(self)
+
+    def stack_with(self, others: Sequence[LearnerAgent], total_timesteps: int) -> stacking.Stack:
+        for agent in (agents := [self, *others]):
+            agent._setup_learn(0, None, False)
+        return stacking.Stack(agents, total_timesteps)
+
+    def finish_stacked(self) -> None:
+        self._finish()
+
+    # Hooks
 
     def _explore(self, observations: Any) -> np.ndarray:
         return self.learner.explore(observations)
