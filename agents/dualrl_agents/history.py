@@ -121,9 +121,8 @@ class History(nn.Module):
         elapsed = rows - np.repeat(data.episode_ends + 1 - data.episode_lengths(), data.episode_lengths())
         wide, following = (np.empty((len(data), *self.space.shape), self.space.dtype) for _ in range(2))
         for chunk in np.array_split(rows, wide.size // CHUNK_ELEMENTS + 1):
-            wide[chunk] = self.widen(
-                take(data.observations, chunk), self._recall(data, chunk, elapsed[chunk])
-            )
+            state = self.recall(data.observations, data.actions, chunk, elapsed[chunk])
+            wide[chunk] = self.widen(take(data.observations, chunk), state)
             state = self.after(wide[chunk], data.actions[chunk])
             following[chunk] = self.widen(take(data.next_observations, chunk), state)
         starts = None if data.initial_observations is None else self.widen(data.initial_observations)
@@ -134,11 +133,13 @@ class History(nn.Module):
         widened.source = data
         return widened
 
-    def _recall(self, data: Dataset, rows: np.ndarray, elapsed: np.ndarray) -> np.ndarray:
+    def recall(
+        self, observations: Any, actions: np.ndarray, rows: np.ndarray, elapsed: np.ndarray
+    ) -> np.ndarray:
         """The states at `rows`. What they take from an earlier episode is not counted as real."""
         before = (rows[:, None] - 1 - np.arange(self.length)).clip(min=0)
-        seen = self.observed(as_tensors(take(data.observations, before.ravel()), CPU)).view(len(rows), -1)
-        taken = self.acted(as_tensors(data.actions[before.ravel()], CPU)).view(len(rows), -1)
+        seen = self.observed(as_tensors(take(observations, before.ravel()), CPU)).view(len(rows), -1)
+        taken = self.acted(as_tensors(actions[before.ravel()], CPU)).view(len(rows), -1)
         columns = seen[:, : -self._seen].numpy(), taken.numpy(), elapsed.clip(max=self.length)[:, None]
         return np.concatenate(columns, axis=1, dtype=self.space.dtype)
 

@@ -31,11 +31,6 @@ def predict(
     from dualrl_plugins.runs.saved import load_model
 
     model = load_model(path)
-    if getattr(model, "history", None):
-        raise ValueError(
-            "This model decides from a history of steps, which one row does not hold. In Python, pass "
-            "predict the state that it last returned."
-        )
     model.set_random_seed(seed)
     n_rows, n_unfamiliar = write_decisions(
         model, rows, out, np.random.default_rng(seed) if stochastic else None

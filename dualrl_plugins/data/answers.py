@@ -17,6 +17,7 @@ from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.formats import cells
 from dualrl_plugins.data.formats.layout import Arrays
 from dualrl_plugins.data.formats.tables import BATCH_ROWS, Table
+from dualrl_plugins.data.histories import read_past
 from dualrl_plugins.data.schema import Schema
 from dualrl_plugins.data.schema.values import Categories
 
@@ -38,6 +39,7 @@ def write_decisions(model: Any, source: str, out: Path, rng: np.random.Generator
 
     names = [column.name for column in model.schema.columns] if getattr(model, "schema", None) else [""]
     schema = table.find_header(match, by_position=all(map(str.isdecimal, names)))
+    past = read_past(model, schema, table) if getattr(model, "history", None) else None
     delimiter = "\t" if out.suffix.lower() == ".tsv" else ";" if table.usual_mark == "," else ","
     places = decisions.locate(schema, table.header)
     numeric = {column.name: places[column.name] for column in schema.columns if column.kind == "number"}
@@ -52,7 +54,8 @@ def write_decisions(model: Any, source: str, out: Path, rng: np.random.Generator
                     rows.mark = cells.find_decimal_mark(
                         {name: rows.column(place) for name, place in numeric.items()}, ","
                     )
-            decided = decisions.decide(model, schema, decisions.read_rows(schema, rows, n_rows), rng)
+            state = past and past.states(model, slice(n_rows, n_rows + len(batch)))
+            decided = decisions.decide(model, schema, decisions.read_rows(schema, rows, n_rows), rng, state)
             n_rows, n_unfamiliar = (
                 n_rows + len(batch),
                 n_unfamiliar + int(np.sum(decided.get("unfamiliar", 0))),

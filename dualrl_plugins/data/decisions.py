@@ -117,12 +117,14 @@ def from_labels(schema: Schema | None, labels: Any) -> Any:
     return schema.actions.encode(coded).reshape(np.shape(labels))
 
 
-def decide(model: Any, schema: Schema, rows: Rows, rng: np.random.Generator | None) -> dict[str, Any]:
+def decide(
+    model: Any, schema: Schema, rows: Rows, rng: np.random.Generator | None, state: Any = None
+) -> dict[str, Any]:
     """New columns for `rows`: the action, its probability, and whether the row is unlike the log's."""
     space, masks = model.action_space, {} if rows.masks is None else {"action_masks": rows.masks}
-    chance = None
+    chance, recalled = None, {} if state is None else {"state": state}
     if is_finite(space):
-        chances = model.action_probabilities(rows.observations, **masks)
+        chances = model.action_probabilities(rows.observations, **masks, **recalled)
         scores = chances if rng is None else chances / rng.standard_exponential(chances.shape)
         combinations = getattr(model.policy, "actions", None)  # a table has a column for each
         groups = parts(space) if combinations is None else [slice(0, None)]
@@ -130,7 +132,7 @@ def decide(model: Any, schema: Schema, rows: Rows, rng: np.random.Generator | No
         chance = np.take_along_axis(chances, picks + [part.start for part in groups], axis=1).prod(axis=1)
         actions = picks + np.ravel(space.start) if combinations is None else combinations[picks[:, 0]]
     else:
-        actions = model.predict(rows.observations, deterministic=rng is None)[0]
+        actions = model.predict(rows.observations, deterministic=rng is None, **recalled)[0]
     actions = actions.reshape(len(actions), -1)
     columns = schema.actions.decode(actions) if schema.actions.labels else list(actions.T)
     names = schema.actions.names if len(schema.actions.names) == len(columns) else range(len(columns))

@@ -72,7 +72,7 @@ def read_choices(
         actions = Actions(names)
         chosen = map_leaves(lambda places: _side_by_side(source, places), roles["actions"])
     else:
-        parsed = [_action_values(source, place) for place in source.places("actions")]
+        parsed = [action_values(source, place) for place in source.places("actions")]
         quantities = source.plain or any(isinstance(values, dict) for values in parsed)
         actions = Actions(names) if quantities else Actions.fit(names, parsed)
         if labels and len(labels) == len(names):
@@ -115,7 +115,7 @@ def _side_by_side(source: Source, places: Any) -> Any:
     return columns[0] if isinstance(places, int) else np.column_stack(columns)
 
 
-def _action_values(source: Source, place: int) -> Values:
+def action_values(source: Source, place: int) -> Values:
     title, column, mark = source.title("actions", place), source.acted(place), source.table.mark
     if source.plain:
         return cells.to_field(title, column, mark)

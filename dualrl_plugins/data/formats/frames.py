@@ -33,11 +33,11 @@ LOOSE_MASK = re.compile(r"(mask|allowed|allow|eligible|can) .+")
 
 
 def read_table(table: Table, options: Options) -> Fields:
-    source, chosen = _open(table, options)
+    source, chosen = open_source(table, options)
     roles, dialect = source.roles, dialect_of(table.header)
     one_step = options.one_step or dialect.one_step
     marks = {} if one_step else {role: source.flags(role) for role in MARKS if role in roles}
-    plan, whole_episodes = (None, False) if one_step else _arrange(source, marks, "episodes" in chosen)
+    plan, whole_episodes = (None, False) if one_step else arrange_rows(source, marks, "episodes" in chosen)
     closing = _closing_rows(source, plan, marks, whole_episodes)
     if plan and dialect.closing_rows:
         closing = np.append(plan.starts[1:], True)
@@ -73,7 +73,7 @@ def read_table(table: Table, options: Options) -> Fields:
     return fields
 
 
-def _open(table: Table, options: Options) -> tuple[Source, dict[str, Any]]:
+def open_source(table: Table, options: Options) -> tuple[Source, dict[str, Any]]:
     """The table with the roles that names settle, and the columns that were chosen for any."""
     chosen: dict[str, Any] = {}
 
@@ -116,7 +116,7 @@ def _open(table: Table, options: Options) -> tuple[Source, dict[str, Any]]:
     return source, chosen
 
 
-def _arrange(source: Source, marks: Fields, chosen: bool) -> tuple[Arrangement | None, bool]:
+def arrange_rows(source: Source, marks: Fields, chosen: bool) -> tuple[Arrangement | None, bool]:
     """The rows' order and episodes, and whether a label is one whole episode. None to leave the rows be."""
     by_name = "episodes" in source.roles
     labels = guesses.find_labels(source, chosen)
