@@ -5,13 +5,16 @@ INSTALL := $(UV) pip install --quiet --python .venv --editable
 # uv installs no bytecode. Unless Python may keep its own, every process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/installed
 	$(BIN)/dualrl demo --out runs/demo
 
-test: lint
+test: lint docs
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+docs: .venv/installed-dev
+	$(BIN)/zensical build --strict
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,9 @@
-"""Regret of tabular CDPO and PSRL: the main figures, the ablation, held-out problems and toy-text envs."""
+"""Regret of tabular CDPO and PSRL, as CSV with a row for each seed."""
 
 import argparse
+import csv
+import itertools
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -105,41 +108,35 @@ def train(agent: Callable[..., Any], problem: Problem, seeds: range) -> list[Any
     return [agent("TabularPolicy", make_env(seed), seed=seed).learn(steps) for seed in seeds]
 
 
-def regret(agents: list[Any], unit: float = 1.0) -> str:
-    """Mean ± standard error (worst seed)."""
-    regrets = np.array([agent.regret for agent in agents]) / unit
-    return f"{regrets.mean():,.0f} ± {regrets.std(ddof=1) / len(regrets) ** 0.5:,.0f} ({regrets.max():,.0f})"
+def print_row(*cells: object) -> None:
+    csv.writer(sys.stdout, lineterminator="\n").writerow(cells)
+    sys.stdout.flush()
 
 
-def print_row(*cells: str, header: bool = False) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-    if header:
-        print("|" + "---|" * len(cells))
+def compare(agents: dict[str, Any], problems: dict[str, Problem], seeds: range, unit: float = 1.0) -> None:
+    print_row("task", "method", "seed", "steps", "regret")
+    for (name, problem), (label, agent) in itertools.product(problems.items(), agents.items()):
+        for seed, trained in zip(seeds, train(agent, problem, seeds), strict=True):
+            print_row(name, label, seed, problem[1], round(trained.regret / unit, 1))
 
 
-def compare(agents: dict[str, Any], names: list[str], seeds: range) -> None:
-    print_row("Agent", *(f"{name}, {PROBLEMS[name][1]:,} steps" for name in names), header=True)
-    for label, agent in agents.items():
-        print_row(label, *(regret(train(agent, PROBLEMS[name], seeds)) for name in names))
+def named(*names: str) -> dict[str, Problem]:
+    return {name: PROBLEMS[name] for name in names}
 
 
-def families(seeds: range, scale: float) -> None:
-    print_row(f"Family, 5,000 steps, rewards ×{scale:g}", *MAIN, header=True)
-    for family in (inventory, deep_sea, costly_grid, six_arms):
-        problem = partial(generated, family, scale), 5_000
-        print_row(
-            f"`{family.__name__}`", *(regret(train(agent, problem, seeds), scale) for agent in MAIN.values())
-        )
+def families(scale: float) -> dict[str, Problem]:
+    made = inventory, deep_sea, costly_grid, six_arms
+    return {family.__name__: (partial(generated, family, scale), 5_000) for family in made}
 
 
 def toy_text(seeds: range) -> None:
-    print_row("Env", "Steps", "Optimal return", "CDPO's, mean", "Worst seed", header=True)
+    print_row("task", "method", "seed", "steps", "exact_return", "optimal_return")
     for name, steps in TOY_TEXT.items():
         mdp = TabularMDP.from_env(gym.make(name))
         agents = train(CDPO, (lambda _, name=name: gym.make(name), steps), seeds)  # type: ignore[misc]
-        returns = [mdp.expected_return(agent.action_probabilities(range(mdp.n_states))) for agent in agents]
-        figures = mdp.initial @ solve(mdp).values, np.mean(returns), min(returns)
-        print_row(name, f"{steps:,}", *(f"{figure:.3f}" for figure in figures))
+        for seed, agent in zip(seeds, agents, strict=True):
+            value = mdp.expected_return(agent.action_probabilities(range(mdp.n_states)))
+            print_row(name, "CDPO", seed, steps, f"{value:.3f}", f"{mdp.initial @ solve(mdp).values:.3f}")
 
 
 def main() -> None:
@@ -153,13 +150,13 @@ def main() -> None:
     seeds = range(arguments.seeds)
     match arguments.table:
         case "main":
-            compare(MAIN, list(PROBLEMS), seeds)
+            compare(MAIN, PROBLEMS, seeds)
         case "paper":
-            compare(PAPER, ["8-chain", "15-chain", "30-chain"], seeds)
+            compare(PAPER, named("8-chain", "15-chain", "30-chain"), seeds)
         case "ablation":
-            compare(ABLATION, ["8-chain", "RiverSwim 10", "Garnet"], seeds)
+            compare(ABLATION, named("8-chain", "RiverSwim 10", "Garnet"), seeds)
         case "held-out":
-            families(seeds, arguments.scale)
+            compare(MAIN, families(arguments.scale), seeds, arguments.scale)
         case "toy-text":
             toy_text(seeds)
 

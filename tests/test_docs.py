@@ -6,6 +6,7 @@ the lines that start with `dualrl`. A ```toml block is parsed, and saved if it o
 
 import pkgutil
 import re
+import runpy
 import shlex
 import tomllib
 from pathlib import Path
@@ -103,6 +104,29 @@ def test_documented_deep_paths_import(path):
 def test_the_reference_lists_every_public_name():
     listed = set(re.findall(r"`(\w+)", prose(ROOT / "docs/api.md")))
     assert not {*dualrl_plugins.__all__, *dualrl_agents.__all__, *testing.__all__} - listed
+
+
+def test_the_site_and_the_index_lead_to_every_page():
+    pages = {page.name for page in ROOT.glob("docs/*.md")}
+    assert set(re.findall(r"[\w-]+\.md", (ROOT / "zensical.toml").read_text())) == pages
+    assert set(re.findall(r"[\w-]+\.md", prose(ROOT / "docs/index.md"))) | {"index.md"} == pages
+
+
+def test_the_map_has_the_layers_that_lint_enforces():
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"][1]
+    section = prose(ROOT / "docs/architecture.md").split("## ")[1]
+    rows = [re.findall(r"`(\w+)`", row) for row in re.findall(r"^\| (`.*?) \|", section, re.M)]
+    assert [" | ".join(row) for row in rows] == contract["layers"]
+
+
+def test_the_results_are_those_of_the_data_files():
+    table = runpy.run_path(str(ROOT / "benchmarks/summarise.py"))["table"]
+    page = (ROOT / "docs/results.md").read_text(encoding="utf-8")
+    marked = re.findall(r"<!-- summarise (.*?) -->\n\n((?:\|.*\n)+)", page)
+    assert len(marked) == page.count("<!--") > 0
+    for arguments, shown in marked:
+        file, *columns = arguments.split()
+        assert shown.strip() == table(ROOT / "benchmarks/results" / file, columns)
 
 
 @pytest.mark.parametrize(

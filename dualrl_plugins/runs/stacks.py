@@ -7,7 +7,7 @@ from dualrl_plugins.runs.settings import Settings
 from dualrl_plugins.runs.supervisor import Interrupted
 from dualrl_plugins.runs.training import Run, claim
 
-MAX_STRETCH = 200  # updates between two looks at signals and at the clock
+MAX_STRETCH = 500  # updates between two looks at signals and at the clock
 
 
 def train_together(configs: list[Settings]) -> None:

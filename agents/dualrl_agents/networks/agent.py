@@ -23,7 +23,7 @@ from dualrl_plugins.interfaces.objective import Objective, Progress
 from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.nn.tabular_policy import TabularPolicy
 
-MAX_STACKED_WORK = 10**8  # weights times rows. Past this, a CPU's time goes into the products themselves
+MAX_STACKED_WORK = 10**7  # weights times rows. Past this, a CPU's time goes into the products themselves
 MAX_STACKED_BYTES = 2**30  # of data, as each run holds its own
 
 
