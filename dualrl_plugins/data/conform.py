@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from dualrl_plugins.core.spaces import is_finite
-from dualrl_plugins.data.fields import Field, refuse_rows, row_shapes
+from dualrl_plugins.data.fields import Field, column_range, refuse_rows, row_shapes
 from dualrl_plugins.data.time_limits import time_limit as time_limit
 
 ROUNDING = 1e-5  # how far, relative to its size, a bound may be crossed by a value that was stored rounded
@@ -55,8 +55,10 @@ def conform(name: str, field: Field, space: spaces.Space, bounded: bool = True) 
             low, high = low - ROUNDING * np.maximum(1, abs(low)), high + ROUNDING * np.maximum(1, abs(high))
     elif field.dtype.kind == "f":
         refuse_rows(name, field, lambda chunk: chunk != chunk.round(), f"is not in {space}")
-    if np.isfinite([low, high]).any() and (bounded or dtype.kind != "f"):
-        refuse_rows(name, field, lambda chunk: (chunk < low) | (chunk > high), f"is not in {space}")
+    if len(field) and np.isfinite([low, high]).any() and (bounded or dtype.kind != "f"):
+        lowest, highest = column_range(field)
+        if not (np.all(low <= lowest) and np.all(highest <= high)):
+            refuse_rows(name, field, lambda chunk: (chunk < low) | (chunk > high), f"is not in {space}")
     same_kind = field.dtype.kind in ("f" if dtype.kind == "f" else "iu")
     return field if same_kind and dtype != np.uint8 else field.astype(dtype, copy=False)
 

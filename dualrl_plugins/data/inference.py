@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from dualrl_plugins.core.spaces import SPACES, Indexer, agree, is_finite
 from dualrl_plugins.data.conform import ROUNDING, as_box, conform
-from dualrl_plugins.data.fields import DataWarning, Field, Fields, rows_where
+from dualrl_plugins.data.fields import DataWarning, Field, Fields, column_range, rows_where
 
 OBSERVED = ("observations", "next_observations", "initial_observations")
 # Whole numbers name states if a table of them has no more entries than the log has rows, within these limits.
@@ -51,8 +51,8 @@ def _infer(fields: list[Field], acting: bool) -> spaces.Space:
         return spaces.Box(0, 255, shape, np.uint8)
     whole = len(shape) == 1 and all(field.dtype.kind != "f" for field in fields)
     if whole or acting:
-        low = np.min([field.min(axis=0) for field in fields], axis=0).reshape(shape).astype(float)
-        high = np.max([field.max(axis=0) for field in fields], axis=0).reshape(shape).astype(float)
+        ends = np.array([end for field in fields for end in column_range(field)], float)
+        low, high = (end.reshape(shape) for end in column_range(ends))
         start = np.minimum(low, 0)
         sizes = [int(size) for size in (high - start + 1).flat]
         if whole and (max(sizes) <= MAX_ACTIONS if acting else fits_table(sizes, len(first))):
@@ -104,7 +104,8 @@ def _widened(space: Any, actions: Field) -> spaces.Space:
         return space
     low, high, dtype = as_box(space)
     actions = conform("actions", actions, _unbounded(space))
-    low, high = np.minimum(low, actions.min(axis=0)), np.maximum(high, actions.max(axis=0))
+    lowest, highest = column_range(actions)
+    low, high = np.minimum(low, lowest), np.maximum(high, highest)
     if isinstance(space, spaces.Box):
         return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype.type)
     kind: Any = spaces.Discrete if isinstance(space, spaces.Discrete) else spaces.MultiDiscrete

@@ -6,7 +6,7 @@ import numpy as np
 
 from dualrl_plugins.core.strays import SENTINELS, reward_range, usual_range
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.data.fields import leaves, rows_where
+from dualrl_plugins.data.fields import column_range, leaves, rows_where
 from dualrl_plugins.data.schema.encoding import Encoding
 
 MAX_COLUMNS = 512  # of one array; beyond, it is an image or an embedding
@@ -25,7 +25,7 @@ def odd_values(dataset: Dataset) -> Iterator[str]:
         yield "Every reward is 0."
     observed = _observed(dataset)
     for name, array in (*leaves(dataset.observations, "observations"), *leaves(dataset.actions, "actions")):
-        if (array.min(axis=0) == array.max(axis=0)).all():
+        if np.array_equal(*column_range(array)):
             yield f"{name} never change."
     acted = {} if isinstance(dataset.actions, dict) else _columns(dataset.actions, "actions")
     if constant := [name for name, column in (observed | acted).items() if column.min() == column.max()]:

@@ -43,7 +43,7 @@ def on_this_machine(runs: list[Settings], threads: int, stack: bool, workers: in
         if any(executor.map(partial(pool.run, "check"), kinds)):
             check_runs(runs)  # to raise the error itself
         stacks = plan_stacks(runs, workers if stack else len(runs))
-        yield from _as_they_end(stacks, partial(executor.submit, pool.run, "train"), {})
+        yield from _as_they_end(stacks, lambda runs: executor.submit(pool.run, "train", runs), {})
     finally:
         pool.close()
         executor.shutdown(cancel_futures=True)

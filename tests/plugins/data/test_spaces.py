@@ -9,8 +9,17 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from dualrl_plugins import Dataset
 from dualrl_plugins.data.dataset import DataWarning
+from dualrl_plugins.data.fields import column_range
 
 BOTH = {"observation_space", "action_space"}
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (2, 5), (2000,)])
+@pytest.mark.parametrize("row", [0, 700, 1500])
+def test_a_columns_range_sees_every_row(shape, row):
+    array = np.random.default_rng(0).random((1501, *shape))
+    array[row] *= np.resize([-9, 999], shape)
+    np.testing.assert_equal(column_range(array), (array.min(axis=0), array.max(axis=0)))
 
 
 def model_of(data):

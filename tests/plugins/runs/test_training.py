@@ -45,7 +45,9 @@ def contents(folder):
 def launch(config, folder):
     """`dualrl train --resume` in a process of its own, forked from one that has done the imports."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["dualrl_plugins.runs.training", "dualrl_agents.dual.agents"])
+    context.set_forkserver_preload(
+        ["dualrl_plugins.runs.training", "dualrl_agents.dual.agents", "dualrl_plugins.cli"]
+    )
     (file := folder.with_suffix(".toml")).write_text(to_toml(config))
     process = context.Process(
         target=cli.main, args=(["train", "--config", str(file), "--out", str(folder), "--resume"],)
