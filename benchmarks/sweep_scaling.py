@@ -33,6 +33,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         sweep = Path(name, "sweep.toml")
         sweep.write_text(to_toml(settings | {"seeds": arguments.runs}))
+        one = ["sweep", sweep, "--workers", 1]
+        times["`--workers 1 --no-stack`"] = seconds(*one, "--no-stack", "--out", Path(name, "in turn"))
         for workers in (1, arguments.workers):
             times[f"`--workers {workers}`"] = seconds(
                 "sweep", sweep, "--workers", workers, "--out", Path(name, str(workers))

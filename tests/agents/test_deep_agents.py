@@ -6,7 +6,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from dualrl_agents import CDPO, HUCRL, PSRL
-from dualrl_plugins import MPC, Backprop, Dataset, Ensemble
+from dualrl_plugins import MPC, Backprop, Dataset, Dyna, Ensemble
 from dualrl_plugins.core.checks import DivergenceError
 
 STATES = np.random.default_rng(0).uniform(-1, 1, (6, 3)).astype(np.float32)
@@ -230,7 +230,7 @@ def test_observations_of_any_shape_and_type(dtype, solver):
 
 
 def test_unrest_falls_only_near_the_end_of_each_long_online_run():
-    agent, seen = build(replan_every=20, learning_starts=120), {}
+    agent, seen = build(solver=Dyna(updates_per_step=0.1), replan_every=20, learning_starts=120), {}
     fit = agent.model.fit
     agent.model.fit = lambda: (seen.update({agent.num_timesteps: agent.context.unrest}), fit())
     agent.learn(240).learn(40, reset_num_timesteps=False)

@@ -5,6 +5,7 @@ import threading
 import time
 from pathlib import Path
 
+import dask
 import distributed
 import psutil
 import pytest
@@ -165,11 +166,14 @@ def test_a_lost_scheduler_fails_the_unfinished_runs_at_once(tmp_path, monkeypatc
         local_directory=tmp_path,
     )
     stop = lambda: started.wait() and cluster.sync(cluster.scheduler.close)  # noqa: E731
-    with cluster:
+    try:
         threading.Thread(target=stop, daemon=True).start()
         start = time.monotonic()
         results = sweep(LAKE | {"seeds": 3}, tmp_path / "runs", scheduler=cluster.scheduler_address)
         seconds = time.monotonic() - start
+    finally:
         lost.set()
+        with dask.config.set({"distributed.comm.timeouts.connect": "0.2s"}):  # it would wait 30 s
+            cluster.close()
     assert len(results.failures) == 3 and "scheduler" in results.failures[-1].error
     assert "0 of 3" in (tmp_path / "runs/summary.md").read_text() and seconds < 20
