@@ -6,18 +6,20 @@ import sys
 import pytest
 from hypothesis import settings
 
-from dualrl_plugins.runs.process import collect_garbage_seldom
-
 # Test workers share the cores, and subprocesses inherit these.
 os.environ.update(OMP_NUM_THREADS="1", MPLBACKEND="Agg", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
-collect_garbage_seldom()
+gc.set_threshold(2000, 10, 1000)  # full collections, which search all of torch, come seldom
 
 
 def pytest_collection_finish():
     gc.freeze()  # so that a test that collects garbage does not search all that was imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
