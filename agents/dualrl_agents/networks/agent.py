@@ -23,7 +23,7 @@ from dualrl_plugins.interfaces.objective import Objective, Progress
 from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.nn.tabular_policy import TabularPolicy
 
-MAX_STACKED_WORK = 10**7  # weights times rows. Past this, a CPU's time goes into the products themselves
+MAX_STACKED_WORK = 5e6  # weights times rows. Past this, a CPU's time goes into the products themselves
 MAX_STACKED_BYTES = 2**30  # of data, as each run holds its own
 
 
@@ -126,8 +126,8 @@ class LearnerAgent(Agent):
             return 1
         problem, rows = self.learner.problem, [data for data in self._datasets().values() if data]
         weights = list(problem.modules.parameters())
-        if any(weight.dim() < 2 for weight in weights):
-            return 1
+        if type(self)._train is not LearnerAgent._train or any(weight.dim() < 2 for weight in weights):
+            return 1  # a stack would skip a subclass's own step, and cannot hold an extractor
         work = self.batch_size * sum(weight.numel() for weight in weights)
         if self.device.type == "cpu" and work > MAX_STACKED_WORK:
             return 1

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from dualrl_agents import BC
 from dualrl_agents.networks.stacking import Stack
-from dualrl_plugins import load_model, sweep
+from dualrl_plugins import Dataset, load_model, sweep
 from dualrl_plugins.runs.folder import RunFolder
 from dualrl_plugins.sweeps.grid import expand
 from dualrl_plugins.sweeps.stacks import plan_stacks
@@ -103,6 +104,13 @@ def test_each_run_is_charged_its_share_of_the_time(tmp_path, monkeypatch):
 def test_runs_that_gain_nothing_take_turns(tmp_path, stretches, config, recwarn):
     assert not run(config, tmp_path).failures and not stretches
     assert not [warning for warning in recwarn if "alone" in str(warning.message)]
+
+
+def test_an_agent_with_a_step_of_its_own_is_not_stacked():
+    own = type("Own", (BC,), {"_train": lambda self: BC._train(self)})
+    log = Dataset.collect("CartPole-v1", n_steps=20)
+    usual, custom = (cls("MlpPolicy", dataset=log, batch_size=8).max_stacked for cls in (BC, own))
+    assert usual > custom == 1
 
 
 @pytest.mark.parametrize(
