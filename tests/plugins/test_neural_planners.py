@@ -96,7 +96,7 @@ def test_rescaling_the_critic_leaves_its_values_alone():
     critic, rows = build("dyna", Fixed(None)).planner.critic, torch.tensor(STATES)
     critic.offset, critic.scale = 3.0, 2.0
     before = critic.values(rows, rows)
-    critic.standardise(torch.linspace(50, 90, 9))
+    critic.standardise(torch.linspace(50, 90, 9), 0.05)
     assert critic.offset > 3 and critic.scale > 2
     torch.testing.assert_close(critic.values(rows, rows), before)
 
