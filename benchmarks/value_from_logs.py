@@ -38,7 +38,7 @@ def plan(part, seed, done, peer):
     match part:
         case "pairs":
             small = [(task, name, SMALL, seed) for task in jobs.SIMS for name in jobs.policies(task)]
-            again = product(REFERENCED, ["reference"], [LARGE], range(seed + 2, seed + 5))
+            again = product(REFERENCED, ["reference"], [LARGE], range(seed + 2, seed + 4))
             return jobs.pair, [*small, *large, *again]
         case "ranks":
             return jobs.checkpoint, product(LOCOMOTION, range(11), [seed])

@@ -59,6 +59,10 @@ class FitResult:
             sentences.insert(
                 0, "There is no evidence for anything better than a clone of the log, so this is the clone."
             )
+        elif gain.verdict != "better":
+            over = not self.candidates[0].keeps_to(self.budgets)
+            reason = "is over budget" if over else "looks worse"
+            sentences.append(f"It was chosen because a clone of the log {reason}.")
         return " ".join(sentences)
 
     def table(self) -> list[list[str]]:

@@ -14,6 +14,7 @@ from dualrl_plugins import Dataset, EstimatorSettings, estimate_gain, estimate_r
 from dualrl_plugins.evaluation import descent
 from dualrl_plugins.evaluation.estimate import weigh
 from dualrl_plugins.evaluation.findings import Findings
+from dualrl_plugins.evaluation.fitted import Fitted
 from dualrl_plugins.evaluation.interval import Bounds
 from dualrl_plugins.evaluation.judgement import conclude
 from dualrl_plugins.evaluation.own_episodes import find_own_episodes
@@ -265,10 +266,12 @@ def test_rollouts_keep_to_a_calendar_and_end_episodes():
         assert returns.mean() == pytest.approx(discount**2 / (1 - discount**3), rel=0.1, abs=0.06)
 
 
-def test_a_large_log_takes_turns():
-    settings = replace(SMALL, round_rows=700, run_length=7)
-    estimate = estimate_return(always(1), delayed_log(), GAMMA, settings=settings)
-    assert estimate.value == pytest.approx(ALWAYS, abs=0.7)
+def test_critics_that_take_the_log_in_turns_leave_only_the_rewards_noise():
+    data, settings = delayed_log().for_env(), replace(SMALL, round_rows=700, run_length=7)
+    target = Target(always(1), data.action_space, True, np.random.default_rng(0))
+    with target.seeded():
+        steps = Steps(data, data.rewards, Starts(data.start_observations()), GAMMA, settings)
+        assert Fitted(target, steps, settings).critics.errors.std() == pytest.approx(0.3, abs=0.15)
 
 
 def test_replayed_descent_is_torchs(monkeypatch):

@@ -50,6 +50,8 @@ def test_a_better_policy_is_found_saved_and_reported(tmp_path):
         "fit/gain"
     ] == result.gain.value
     assert not np.isin(result.held_out.rewards, result.model.dataset.rewards).any()
+    doubtful = replace(result, gain=replace(result.gain, low=-1))
+    assert "clone of the log looks worse" in doubtful.summary and "clone" not in result.summary
     page = (tmp_path / "report.html").read_text()
     assert (
         result.summary in page and "<caption>observation 1</caption>" in page and "Nothing unlogged" in page
