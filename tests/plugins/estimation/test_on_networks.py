@@ -12,6 +12,7 @@ from stable_baselines3 import DQN, PPO
 from dualrl_agents import IQL
 from dualrl_plugins import Dataset, EstimatorSettings, estimate_gain, estimate_return
 from dualrl_plugins.evaluation import descent
+from dualrl_plugins.evaluation.critics import POLICY
 from dualrl_plugins.evaluation.estimate import weigh
 from dualrl_plugins.evaluation.findings import Findings
 from dualrl_plugins.evaluation.fitted import Fitted
@@ -271,7 +272,8 @@ def test_critics_that_take_the_log_in_turns_leave_only_the_rewards_noise():
     target = Target(always(1), data.action_space, True, np.random.default_rng(0))
     with target.seeded():
         steps = Steps(data, data.rewards, Starts(data.start_observations()), GAMMA, settings)
-        assert Fitted(target, steps, settings).critics.errors.std() == pytest.approx(0.3, abs=0.15)
+        errors = Fitted(target, steps, settings).critics.errors[..., POLICY]
+    assert errors.std() == pytest.approx(0.3, abs=0.15)
 
 
 def test_replayed_descent_is_torchs(monkeypatch):
