@@ -30,11 +30,7 @@ def plan(part, seed, done, peer):
     """The function of a part's jobs, and the arguments of each."""
     import evidence_jobs as jobs
 
-    large = [
-        (task, name, LARGE, seed + 1)
-        for task in jobs.SIMS
-        for name in ("reference", "IQL", jobs.policies(task)[-1])
-    ]
+    large = [(task, "reference", LARGE, seed + 1) for task in jobs.SIMS]
     match part:
         case "pairs":
             small = [(task, name, SMALL, seed) for task in jobs.SIMS for name in jobs.policies(task)]
@@ -59,7 +55,8 @@ def plan(part, seed, done, peer):
 
     def beside_ours(task, name, rows, seed):  # d3rlpy takes no MultiDiscrete actions, as Pricing has
         row, data = ours[task, name, rows, seed], jobs.log_of(jobs.SIMS[task], rows, seed)
-        return row | {"peer": ask(peer, data, jobs.policy_of(task, name), row["seconds"])}
+        theirs = ask(peer, data, jobs.policy_of(task, name), row["seconds"])
+        return {key: row[key] for key in ("value", "truth", "seconds")} | {"peer": theirs}
 
     return beside_ours, [job for job in large if job in ours and job[0] != "Pricing"]
 
