@@ -9,6 +9,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import own_sims
 
 from dualrl_plugins import Dataset
 
@@ -79,7 +80,7 @@ def classic(folders, name, padding):
 def simulated(folders, name, masked=False, **settings):
     def simulator():
         sims = suite_module(folders, "sims")
-        return sims, getattr(sims, name)()
+        return sims, getattr(own_sims if hasattr(own_sims, name) else sims, name)()
 
     def log(seed):
         sims, sim = simulator()
@@ -109,6 +110,10 @@ TASKS = {
     "inventory": partial(simulated, name="Inventory"),
     "battery": partial(simulated, name="Battery"),
     "battery_budget": partial(simulated, name="Battery", budget=5.0),
+    "campaigns": partial(simulated, name="Campaigns"),
+    "irrigation": partial(simulated, name="Irrigation"),
+    "irrigation_history": partial(simulated, name="Irrigation", history=8),
+    "beds": partial(simulated, name="Beds"),
     "dispatch": partial(simulated, name="Dispatch"),
     "dispatch_masked": partial(simulated, name="Dispatch", masked=True),
     "pricing": partial(simulated, name="Pricing"),
