@@ -130,6 +130,7 @@ class Weighting:
         """`signed` uses the unconstrained f* where that is quadratic, and f*_p otherwise."""
         self._ratio: Callable[[Tensor], Tensor] = divergence.ratio
         self.highest = float(divergence.derivatives(torch.tensor([most], dtype=torch.float64))[0])
+        self.rise = float(divergence.ratio(torch.tensor([-1e-6, 1e-6], dtype=torch.float64)).diff()) / 2e-6  # w'(0)
         self.slope = _quadratic_curvature(divergence) if signed else None
 
     @property

@@ -96,9 +96,16 @@ class Networks:
         """V(s), of shape (runs, rows)."""
         return Value(self._sizes, self._policy.activation, normalise)
 
-    def critic(self, count: int = 1, *, normalise: bool = True, dueling: bool = False) -> Critic:
-        """`count` networks for Q(s, a), of shape (count, runs, rows). `dueling` is for discrete actions."""
-        return self._policy.actor.make_critic(self._sizes, self._policy.activation, count, normalise, dueling)
+    def critic(
+        self, count: int = 1, *, normalise: bool = True, dueling: bool = False, narrow: bool = False
+    ) -> Critic:
+        """`count` networks for Q(s, a), of shape (count, runs, rows).
+
+        `dueling` is for discrete actions. `narrow` halves the hidden layers, down to a width of 64.
+        """
+        inputs, *widths = self._sizes
+        sizes = [inputs, *(min(width, max(width // 2, 64)) if narrow else width for width in widths)]
+        return self._policy.actor.make_critic(sizes, self._policy.activation, count, normalise, dueling)
 
     def actor(self) -> Actor:
         """A policy beside the agent's own, such as a clone of the log's."""

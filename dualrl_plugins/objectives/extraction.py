@@ -14,19 +14,19 @@ from dualrl_plugins.objectives.settings import MAX_WEIGHT
 if TYPE_CHECKING:
     from dualrl_plugins.objectives.tied import TiedToLog
 
-DISCRETE_ALPHA_SHARE = 0.2  # a seldom logged action needs a large ratio to take over
+MAX_STRAY = 2.0  # times the difference between two logged states
 
 
 class Reading(NamedTuple):
     """What the critics say of a batch. Shapes are (runs, rows), after the members' axis where it says."""
 
     taken: Tensor
-    """Each member's value of the logged action, with its gradient."""
+    """Each member's advantage for the logged action, with its gradient."""
     weights: Any = None
     """w at the logged action."""
     normaliser: Any = None
-    """The V at which E_μ[w] = 1, where it can be solved for."""
-    advantages: Any = None
+    """What V lacks for E_μ[w] to be 1, where that can be solved for."""
+    claims: Any = None
     """Each member's claim for the logged action, with a mean of 0 under μ."""
     usual: Any = None
     """What the outcome that tests the claim is measured from, and the factor on the difference."""
@@ -39,39 +39,32 @@ class Extraction(ABC):
     alpha_factor = 1.0
 
     @abstractmethod
-    def read(
-        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
-    ) -> Reading:
-        """`values` is V(s), if the objective has one. Advantages and a policy loss are due to `train` π."""
+    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+        """Weights, claims and a policy loss are due only to `train` π."""
 
 
 class DiscreteExtraction(Extraction):
     """Every action can be valued, so π copies μ·w itself."""
 
-    alpha_factor = DISCRETE_ALPHA_SHARE
-
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(
             owner.settings.divergence, 2 * owner.actor.size / owner.settings.min_support
         )
+        # A seldom logged action needs a large ratio to take over, whichever the divergence.
+        self.alpha_factor = 1 / Weighting(owner.settings.divergence, owner.settings.lift).highest
 
-    def read(
-        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
-    ) -> Reading:
+    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         critics: Any = owner.critics
-        every, features = critics.every(batch.features), batch.features.detach()
+        every, features = owner.unit[..., None] * critics.every(batch.features), batch.features.detach()
         taken = critics.choose(every, batch.actions)
-        if values is None and not train:
-            return Reading(taken)
         with torch.set_grad_enabled(train):
             behaviour = owner.behaviour.forward(features, batch.masks, allow_bfloat16=True)
         with torch.no_grad():
-            habits, sizes = behaviour.mean(), list(critics.sizes or every.shape[-1:])
-            parts = zip(every.split(sizes, -1), habits.split(sizes, -1), strict=True)
-            shares, gains = zip(*(self._improve(owner, *part, alpha) for part in parts), strict=True)
-            wanted, usual = torch.cat(shares, -1), (every * habits).sum(-1)
-            weights = critics.choose(wanted / habits.clamp(min=1e-30), batch.actions) / len(sizes)
-            reading = Reading(taken, weights, usual.mean(0) + sum(gains), taken - usual, usual.mean(0))
+            habits = behaviour.mean()
+            wanted, gain = self._improve(owner, features, every, habits, alpha)
+            weights = critics.choose(wanted / habits.clamp(min=1e-30), batch.actions) / len(critics.sizes or [1])
+            usual = (every * habits).sum(-1)
+            reading = Reading(taken, weights, usual.mean(0) + gain, taken - usual, usual.mean(0))
         if not train:
             return reading
         policy: Any = owner.actor.forward(batch.features, batch.masks, allow_bfloat16=True)
@@ -82,18 +75,53 @@ class DiscreteExtraction(Extraction):
         else:
             fit = (wanted * policy.log_probabilities).sum(-1)
         fit = fit + owner.entropy_bonus(policy, alpha) + behaviour.log_prob(batch.actions)
-        return reading._replace(policy_loss=-(batch.weights * fit).mean(-1))
+        loss = -(batch.weights * fit).mean(-1)
+        if owner.settings.stray_weight:
+            loss = loss + owner.stray_weight[:, 0] * self._stray_loss(owner, features, batch.masks, alpha)
+        return reading._replace(policy_loss=loss)
+
+    def _stray_loss(self, owner: TiedToLog, features: Tensor, masks: Tensor | None, alpha: Tensor) -> Tensor:
+        """π reaches states that the log never did. Untrained there, it could do anything, and stay."""
+        start, ahead, behind, *_ = features.split(max(features.shape[1] // 3, 1), 1) * 3
+        lengths = torch.linspace(0, MAX_STRAY, start.shape[1], device=features.device)[:, None]
+        strays, masks = start + lengths * (ahead - behind), None if masks is None else masks[:, : len(lengths)]
+        with torch.no_grad():
+            habits = owner.behaviour.forward(strays, masks, allow_bfloat16=True).mean()
+            every = owner.unit[..., None] * owner.critics.every(strays)  # type: ignore[operator]
+            wanted, _ = self._improve(owner, strays, every, habits, alpha, features)
+        policy: Any = owner.actor.forward(strays, masks, allow_bfloat16=True)
+        return -(wanted * policy.log_probabilities).sum(-1).mean(-1)
 
     def _improve(
-        self, owner: TiedToLog, every: Tensor, habits: Tensor, alpha: Tensor
+        self,
+        owner: TiedToLog,
+        features: Tensor,
+        every: Tensor,
+        habits: Tensor,
+        alpha: Tensor,
+        logged: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """π over one part's actions, and how far the normaliser lies above μ's value."""
-        supported = habits * (habits >= owner.min_support[..., None] * habits.amax(-1, keepdim=True))
-        supported = supported / supported.sum(-1, keepdim=True)
-        advantages = every - (every * supported).sum(-1, keepdim=True)
-        proven = beyond_spread(advantages, owner.standard_errors[..., None])
-        ratios, shift = policy_ratios(proven / alpha[..., None], supported, self.weighting)
-        return supported * ratios, alpha * shift
+        """π over the actions, and how far the normaliser lies above μ's value."""
+        if owner.settings.alpha is None:  # a regression's error grows like this at the edge of its data
+            alpha = alpha * remoteness(features, features if logged is None else logged)
+        sizes = list(owner.critics.sizes or every.shape[-1:])  # type: ignore[arg-type]
+        margin = (owner.standard_errors * owner.evidence.noise_share)[..., None]
+        shares, shifts = [], []
+        for values, usual in zip(every.split(sizes, -1), habits.split(sizes, -1), strict=True):
+            supported = usual * (usual >= owner.min_support[..., None] * usual.amax(-1, keepdim=True))
+            supported = supported / supported.sum(-1, keepdim=True)
+            proven = beyond_spread(values - (values * supported).sum(-1, keepdim=True), margin)
+            ratios, shift = policy_ratios(proven / alpha[..., None], supported, self.weighting)
+            shares.append(supported * ratios)
+            shifts.append(shift)
+        return torch.cat(shares, -1), alpha * sum(shifts)
+
+
+def remoteness(features: Tensor, logged: Tensor) -> Tensor:
+    """Each row's distance from the centre of `logged`, over their root mean square one, and at least 1."""
+    centre = logged.mean(1, keepdim=True)
+    usual = (logged - centre).square().sum(-1).mean(-1, keepdim=True)
+    return ((features - centre).square().sum(-1) / usual.clamp(min=1e-12)).clamp(min=1).sqrt()
 
 
 class ContinuousExtraction(Extraction):
@@ -102,28 +130,24 @@ class ContinuousExtraction(Extraction):
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
 
-    def read(
-        self, owner: TiedToLog, batch: Batch, alpha: Tensor, values: Tensor | None, train: bool
-    ) -> Reading:
-        taken, features = owner.critics(batch.features, batch.actions), batch.features.detach()
+    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+        taken, features = owner.advantages(batch.features, batch.actions), batch.features.detach()
         if not train:
             return Reading(taken)
         behaviour: Any = owner.behaviour.forward(features, allow_bfloat16=True)
         policy: Any = owner.actor.forward(batch.features, allow_bfloat16=True)
         here = policy.mean().detach()
         probes = here.expand(len(taken), *here.shape).clone().requires_grad_()
-        heights = owner.critics(features, probes, frozen=True)
-        (slopes,) = torch.autograd.grad(heights.sum(), probes)
+        (slopes,) = torch.autograd.grad(owner.advantages(features, probes, frozen=True).sum(), probes)
         with torch.no_grad():
-            usual = heights + (slopes * (behaviour.mean() - here)).sum(-1) if values is None else values[None]
-            weights = self.weighting(beyond_spread(taken - usual, owner.standard_errors) / alpha)
-            # Against another draw of μ, so that no error in `usual` can pass for an advantage.
-            advantages = (taken - owner.critics(features, behaviour.choice(batch.noise))) / math.sqrt(2)
-            width, usual = behaviour.log_std.exp(), usual.mean(0)
+            weights = self.weighting(beyond_spread(taken, owner.standard_errors) / alpha)
+            # Against another draw of μ, so that no error in V can pass for an advantage.
+            claims = (taken - owner.advantages(features, behaviour.choice(batch.noise))) / math.sqrt(2)
+            width = behaviour.log_std.exp()
             pull = width * self._climb(owner, slopes * width, alpha) * (-2 * policy.log_std).exp()
         if owner.settings.extraction == "reverse_kl":
             drawn = policy.choice(batch.noise)
-            y = (owner.critics(features, drawn, frozen=True).mean(0) - usual) / alpha
+            y = owner.advantages(features, drawn, frozen=True).mean(0) / alpha
             fit = behaviour.detach().log_prob(drawn) + log_weights(y, self.weighting) + policy.entropy()
         elif owner.settings.extraction == "cloning":
             fit = weights * policy.log_prob(batch.actions)
@@ -131,7 +155,7 @@ class ContinuousExtraction(Extraction):
             fit = weights * (policy.log_prob(batch.actions) + (pull * (policy.mean() - here)).sum(-1))
         fit = fit + owner.entropy_bonus(policy, alpha) - policy.saturation()
         loss = -(batch.weights * (fit + behaviour.log_prob(batch.actions))).mean(-1)
-        return Reading(taken, weights, None, advantages, usual, math.sqrt(2), loss)
+        return Reading(taken, weights, None, claims, 0.0, math.sqrt(2), loss)
 
     def _climb(self, owner: TiedToLog, slopes: Tensor, alpha: Tensor) -> Tensor:
         """The step, in μ's standard deviations: as much of slope/α as the members agree on, up to `reach`."""

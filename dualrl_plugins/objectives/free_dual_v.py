@@ -12,8 +12,8 @@ from dualrl_plugins.interfaces.solver import Losses
 from dualrl_plugins.losses import Weighting, dual_metrics, regression_loss
 from dualrl_plugins.nn.distributions import Gaussian
 from dualrl_plugins.nn.multiplier import Multiplier
-from dualrl_plugins.objectives.dual_v import successor_values, value_losses
 from dualrl_plugins.objectives.settings import MAX_WEIGHT, DivergenceSettings
+from dualrl_plugins.objectives.values import successor_values, value_losses
 
 ALPHA_RANGE, ALPHA_RATE = (1e-5, 10.0), 0.005
 GREEDY = (4.0, 0.0, 0.0, 0.0)  # the ratios of a greedy choice among four equally logged actions

@@ -21,22 +21,31 @@ class EvidenceSettings(DivergenceSettings):
 
     extraction: str = "auto"
     n_critics: int = 4
-    n_steps: int = 1
+    n_steps: int = 3
     policy_interval: int = 2
     reference_share: float = 0.4
     standard_errors: float = 1.0
+    significance: float = 3.0
     alpha_share: float = 0.5
+    lift: float = 15.0
+    stray_weight: float = 0.25
     reach: float = 2.0
     climb: float = 3.0
     min_support: float = 0.002
-    weight_decay: float = 0.1
+    prior_rows: float = 45_000.0
+    faint_share: float = 0.06
+    clone_decay: float = 0.1
     momentum: float = 0.5
 
     def __post_init__(self) -> None:
         for name in ("n_critics", "n_steps", "policy_interval"):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
-        for name in ("standard_errors", "reach", "climb", "weight_decay"):
+        for name in ("standard_errors", "significance", "reach", "climb"):
             check_number(name, getattr(self, name))
+        for name in ("stray_weight", "prior_rows", "clone_decay"):
+            check_number(name, getattr(self, name))
+        check_number("faint_share", self.faint_share, open_low=True)
+        check_number("lift", self.lift, 1, open_low=True)
         check_number("alpha_share", self.alpha_share, open_low=True)
         check_number("min_support", self.min_support, 0, 1, open_low=True)
         check_number("momentum", self.momentum, 0, 1)

@@ -1,24 +1,31 @@
 """What Dual-V* and Dual-Q* share on a log: where it has no evidence, do what it did."""
 
 import math
+from abc import abstractmethod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from dualrl_plugins.interfaces.objective import Batch, Networks, Objective, Rewards, Statistics
+from dualrl_plugins.interfaces.solver import Losses
 from dualrl_plugins.losses import dual_metrics
 from dualrl_plugins.nn.actors import DiscreteActor
 from dualrl_plugins.nn.distributions import Distribution
-from dualrl_plugins.objectives.evidence import Evidence
+from dualrl_plugins.objectives.evidence import MEMORY, Evidence
 from dualrl_plugins.objectives.extraction import ContinuousExtraction, DiscreteExtraction, Reading
 from dualrl_plugins.objectives.settings import EvidenceSettings
+from dualrl_plugins.objectives.values import successor_values, value_losses
 
-MIN_RELIABILITY = 1e-4
+MIN_RELIABILITY, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 3.0
 
 
 class TiedToLog(Objective):
-    """Holds critics B(s, a), regressed on r + γV(s'), and a clone μ of the log. A subclass supplies V."""
+    """Holds V, a clone μ of the log, and critics A(s, a) that are regressed on r + γV(s') - V(s).
+
+    An action can matter a thousandth as much as the state does. A critic of the whole backup B = V + A
+    would lose that in its own error, so these have only the difference to learn, in a unit of its size.
+    """
 
     Settings: Any = EvidenceSettings
     needs = frozenset({"rewards", "next_features", "groups", "weights", "noise"})
@@ -26,24 +33,34 @@ class TiedToLog(Objective):
     alpha: Tensor
     alpha_share: Tensor
     standard_errors: Tensor
+    significance: Tensor
     reach: Tensor
-    min_support: Tensor
-    weight_decay: Tensor
-    reliability: Tensor
     climb: Tensor
+    min_support: Tensor
+    stray_weight: Tensor
+    prior_rows: Tensor
+    faint_share: Tensor
+    clone_decay: Tensor
+    reliability: Tensor
+    unit: Tensor
 
     def setup(self, make: Networks) -> None:
-        settings = self.settings
-        self.critics, self.behaviour = make.critic(settings.n_critics, dueling=True), make.actor()
-        self.evidence = Evidence(settings.n_critics)
+        count = self.settings.n_critics
+        self.value, self.behaviour = make.value(), make.actor()
+        self.critics, self.evidence = make.critic(count, dueling=True, narrow=True), Evidence(count)
         self.register_buffer("reliability", torch.zeros(1, 1))
+        self.register_buffer("unit", torch.full((1, 1), 0.1))
         self.extraction = (
             DiscreteExtraction if isinstance(self.actor, DiscreteActor) else ContinuousExtraction
         )(self)
 
     def units(self, rewards: Rewards) -> tuple[float, float]:
-        """Values are centred, or their common level would dwarf the differences between actions."""
+        """Values are centred, or their common level would dwarf the differences between states."""
         return max(rewards.spread, rewards.size / 100) * math.sqrt(rewards.horizon), rewards.level
+
+    def rescale(self, factor: float, shift: float) -> None:
+        self.value.rescale(factor, shift)
+        self.unit.mul_(factor)
 
     def current_alpha(self) -> Tensor:
         """α in the networks' units. Unless it is given, it grows without limit as the evidence vanishes."""
@@ -52,44 +69,68 @@ class TiedToLog(Objective):
         share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor)
         return share * self.evidence.advantage_size / self.reliability.clamp(min=MIN_RELIABILITY)
 
+    def advantages(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
+        """Each member's A(s, a)."""
+        return self.unit * self.critics(features, actions, frozen=frozen)
+
     def entropy_bonus(self, policy: Distribution, alpha: Tensor) -> Tensor | float:
         return 0.0
 
-    def fit(
-        self, batch: Batch, successor: Tensor, values: Tensor | None, train_policy: bool
-    ) -> tuple[Reading, Tensor, Statistics]:
-        """The critics' reading of `batch`, the loss that regresses them, and the batch's evidence."""
-        alpha, successor = self.current_alpha(), successor.detach()
-        reading, targets = (
-            self.extraction.read(self, batch, alpha, values, train_policy),
-            batch.rewards + successor,
-        )
-        errors, held_out = reading.taken - targets, self.evidence.held_out(batch.groups)
-        loss = (errors.square() * (1 - held_out)).sum(0).mean(-1)
-        statistics = {"successor": successor, "backup": reading.taken.detach().mean(0), "alpha": alpha}
-        if reading.weights is not None:
-            statistics["weights"] = reading.weights
+    @abstractmethod
+    def shortfall(self, batch: Batch, reading: Reading, alpha: Tensor) -> Tensor:
+        """How far V is too low, by the critics. Its mean in each state is 0 at the objective's optimum."""
+
+    def losses(
+        self, batch: Batch, *, through_successors: bool, train_policy: bool
+    ) -> tuple[Losses, Statistics]:
+        successor, values = successor_values(self, batch, through_successors), self.value(batch.features)
+        alpha, outcomes = self.current_alpha(), (batch.rewards + successor - values).detach()
+        reading = self.extraction.read(self, batch, alpha, train_policy)
+        errors, held_out = reading.taken - outcomes, self.evidence.held_out(batch.groups)
+        auxiliary = (errors.square() * (1 - held_out)).sum(0).mean(-1) / self.unit[:, 0]
+
+        size, errors = self.evidence.advantage_size, errors.detach()
+        with torch.no_grad():
+            weights = 1 + self.shortfall(batch, reading, alpha) / size
+        current, through = value_losses(self, batch, values, successor, weights, size)
+        # This has a mean of 0 once the critics have caught up with V. Until then it keeps V from overshooting.
+        auxiliary = auxiliary + (errors.mean(0) * values).mean(-1)
+
+        statistics = {"value": values.detach(), "successor": successor.detach(), "alpha": alpha}
         if train_policy:
-            terms = self.evidence.measure(
-                reading.advantages, reading.gain * (targets - reading.usual), held_out
-            )
-            statistics |= {"evidence": terms, "policy_loss": reading.policy_loss}
-        return reading, loss, statistics
+            surprises = reading.gain * (outcomes - reading.usual)
+            auxiliary = auxiliary + reading.policy_loss
+            statistics |= {
+                "errors": reading.taken.detach().mean(0),
+                "weights": reading.weights,
+                "outcome_size": outcomes.square().mean(-1, keepdim=True).sqrt(),
+                "evidence": self.evidence.measure(reading.claims, errors, surprises, held_out),
+                "policy_loss": reading.policy_loss,
+            }
+        return Losses(current, through, auxiliary), statistics
 
     def after_step(self, statistics: Statistics) -> None:
-        if "evidence" in statistics:
-            self.evidence.record(statistics["evidence"])
-            self.reliability.copy_(
-                self.evidence.reliability(self.progress.rows, statistics["backup"].shape[-1])
-            )
-            self.decay(self.critics.net.layers[::2], self.policy_interval * self.weight_decay)
+        if "evidence" not in statistics:
+            return
+        rows, evidence = self.progress.rows, self.evidence
+        evidence.record(statistics["evidence"])
+        self.reliability.copy_(evidence.reliability(rows, statistics["value"].shape[-1], self.significance))
+        self.unit.lerp_(statistics["outcome_size"].clamp(min=MIN_UNIT), 1 / MEMORY)
+        # Smoothing keeps luck out of a network. Where outcomes are nearly certain, it would only blur them.
+        prior = self.policy_interval * (self.prior_rows / rows).clamp(max=MAX_DECAY)
+        smoothing = prior * ((evidence.noise_share - 1) / self.faint_share).exp()
+        self.decay([*self.critics.net.layers[::2], *self.value.net.layers[:-2:2]], smoothing)
+        self.decay(self.behaviour.net.layers[::2], prior * self.clone_decay)
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
-        found = statistics | {"errors": statistics["backup"] - statistics["value"]}
-        return dual_metrics(found, self.settings.divergence, self.progress.value_unit) | {
+        return dual_metrics(statistics, self.settings.divergence, self.progress.value_unit) | {
             "policy_loss": statistics["policy_loss"],
             "reliability": self.reliability,
+            "noise_share": self.evidence.noise_share,
         }
 
+    def values(self, features: Tensor, masks: Tensor | None) -> Tensor:
+        return self.value(features)
+
     def action_values(self, features: Tensor, actions: Tensor) -> Tensor:
-        return self.critics(features, actions).mean(0)
+        return self.value(features) + self.advantages(features, actions).mean(0)

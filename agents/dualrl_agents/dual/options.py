@@ -30,8 +30,18 @@ class NetworkTuning:
     """The most that it moves, in σ, when the critics are wholly reliable."""
     min_support: float | None = None
     """A discrete action is barred where the log took it less often than this share of its favourite."""
-    weight_decay: float | None = None
-    """Of the critics, as a multiple of the learning rate."""
+    lift: float | None = None
+    """The ratio π/μ that a discrete action earns with an advantage of `alpha_share` typical ones."""
+    significance: float | None = None
+    """How many standard errors come off the critics' reliability."""
+    stray_weight: float | None = None
+    """The weight of a discrete policy's loss at states around and beyond the log's."""
+    faint_share: float | None = None
+    """The critics' decay falls by a factor of e for each such share of the outcomes that actions explain."""
+    clone_decay: float | None = None
+    """The share of the critics' fullest weight decay that the clone of the log gets."""
+    smoothing: float | None = None
+    """The noise on the continuous actions that a tied Dual-Q* backs up, as a share of π's own."""
     momentum: float | None = None
     """Adam's first β."""
     divergence_share: float | None = None
@@ -41,7 +51,7 @@ class NetworkTuning:
     noise: float | None = None
     """The standard deviation of a free Dual-Q*'s continuous actions, as a share of their half range."""
     prior_rows: float | None = None
-    """IL-Q*'s policy decays as if a prior were worth this many rows."""
+    """Tied critics' weights, or those of IL-Q*'s policy, decay as if a prior were worth this many rows."""
 
 
 TUNING = tuple(field.name for field in dataclasses.fields(NetworkTuning))

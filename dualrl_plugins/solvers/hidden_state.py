@@ -1,0 +1,62 @@
+"""For how many steps a log's rewards go on showing something that its observations miss."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Space, flatdim
+from torch import Tensor
+
+from dualrl_plugins.core.strays import reward_range
+from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.data.replay import as_tensors, map_leaves
+from dualrl_plugins.nn.scaling import make_scaler
+
+MAX_STEPS, MIN_SHARE = 30, 0.02  # the share is of the rewards' variance
+STRETCHES, STRETCH_ROWS, PROBES = 80, 200, 2000
+MAX_COLUMNS, BENDS = 1000, 200
+
+
+def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) -> int:
+    """The number of lags at which what (s, a) leaves unexplained of a reward resembles a later one's.
+
+    If the observation is the whole state, that is 0. A regression's own errors last too, but they are shared
+    with the nearest row of another episode, so that likeness is taken off.
+    """
+    if log.rewards is None or log.n_episodes < 2 or flatdim(observation_space) > MAX_COLUMNS:
+        return 0
+    starts = np.linspace(0, max(len(log) - STRETCH_ROWS, 0), STRETCHES).astype(int)
+    rows = np.unique((starts[:, None] + np.arange(STRETCH_ROWS)).clip(max=len(log) - 1))
+    rewards = torch.tensor(log.rewards[rows].clip(*reward_range(log.rewards[rows]))).double()
+    inputs = _inputs(rows, (observation_space, log.observations), (action_space, log.actions))
+    episodes = torch.tensor(np.searchsorted(log.episode_ends, rows))
+    errors = _unexplained(inputs, (rewards - rewards.mean()) / rewards.std().clamp(min=1e-30))
+
+    probes = slice(None, None, len(rows) // PROBES + 1)
+    distances = torch.cdist(inputs[probes], inputs).masked_fill_(episodes[probes, None] == episodes, np.inf)
+    shared = (errors[probes] * errors[distances.argmin(1)]).mean().clamp(min=0)
+    for lag in range(1, MAX_STEPS):
+        paired = (episodes[lag:] == episodes[:-lag]) & torch.tensor(rows[lag:] - rows[:-lag] == lag)
+        products = (errors[lag:] * errors[:-lag])[paired]
+        if len(products) < 2 or products.mean() - shared < MIN_SHARE + 3 * products.std() / len(products) ** 0.5:
+            return lag - 1
+    return MAX_STEPS - 1
+
+
+def _inputs(rows: np.ndarray, *fields: tuple[Space, Any]) -> Tensor:
+    columns: list[Tensor] = []
+    for space, field in fields:
+        scaler, values = make_scaler(space), as_tensors(map_leaves(lambda leaf: leaf[rows], field), "cpu")
+        scaler.fit(values)
+        map_leaves(lambda leaf: columns.append(leaf.flatten(1)), scaler(values))
+    joined = torch.cat(columns, 1)
+    return joined[:, joined.std(0) > 0]
+
+
+def _unexplained(inputs: Tensor, targets: Tensor) -> Tensor:
+    """The errors of a ridge regression on `inputs` and on random ReLU features of them."""
+    extended = torch.column_stack([inputs, torch.ones(len(inputs))])
+    directions = torch.randn(extended.shape[1], BENDS, generator=torch.Generator().manual_seed(0))
+    features = torch.cat([extended, (extended @ directions / extended.shape[1] ** 0.5).relu()], 1).double()
+    gram = features.T @ features + torch.eye(features.shape[1])
+    return targets - features @ torch.linalg.solve(gram, features.T @ targets)
