@@ -21,20 +21,20 @@ class EvidenceSettings(DivergenceSettings):
 
     extraction: str = "auto"
     n_critics: int = 4
-    n_steps: int = 3
+    n_steps: int = 1
     policy_interval: int = 2
     reference_share: float = 0.4
     standard_errors: float = 1.0
     significance: float = 3.0
     alpha_share: float = 0.5
-    lift: float = 15.0
+    lift: float = 25.0
     stray_weight: float = 0.25
-    reach: float = 2.0
-    climb: float = 3.0
+    reach: float = 10.0
+    climb: float = 0.6
     min_support: float = 0.002
-    prior_rows: float = 45_000.0
+    prior_rows: float = 120_000.0
     faint_share: float = 0.06
-    clone_decay: float = 0.1
+    clone_decay: float = 0.03
     momentum: float = 0.5
 
     def __post_init__(self) -> None:

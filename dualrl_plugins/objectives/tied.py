@@ -17,7 +17,7 @@ from dualrl_plugins.objectives.extraction import ContinuousExtraction, DiscreteE
 from dualrl_plugins.objectives.settings import EvidenceSettings
 from dualrl_plugins.objectives.values import successor_values, value_losses
 
-MIN_RELIABILITY, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 3.0
+MIN_RELIABILITY, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 4.0
 
 
 class TiedToLog(Objective):
@@ -116,9 +116,9 @@ class TiedToLog(Objective):
         evidence.record(statistics["evidence"])
         self.reliability.copy_(evidence.reliability(rows, statistics["value"].shape[-1], self.significance))
         self.unit.lerp_(statistics["outcome_size"].clamp(min=MIN_UNIT), 1 / MEMORY)
-        # Smoothing keeps luck out of a network. Where outcomes are nearly certain, it would only blur them.
+        # Smoothing keeps luck out of a network. Where there is none to keep out, it would only blur.
         prior = self.policy_interval * (self.prior_rows / rows).clamp(max=MAX_DECAY)
-        smoothing = prior * ((evidence.noise_share - 1) / self.faint_share).exp()
+        smoothing = prior * (1 - self.reliability) * ((evidence.noise_share - 1) / self.faint_share).exp()
         self.decay([*self.critics.net.layers[::2], *self.value.net.layers[:-2:2]], smoothing)
         self.decay(self.behaviour.net.layers[::2], prior * self.clone_decay)
 

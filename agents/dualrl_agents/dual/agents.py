@@ -11,7 +11,6 @@ from dualrl_agents.dual.table_learner import TableLearner
 from dualrl_agents.networks.agent import LearnerAgent
 from dualrl_agents.networks.learner import NetworkLearner
 from dualrl_plugins.core import registry
-from dualrl_plugins.core.spaces import is_finite
 from dualrl_plugins.divergences.base import Divergence
 from dualrl_plugins.interfaces.dual_settings import DualSettings
 from dualrl_plugins.interfaces.objective import Objective
@@ -19,7 +18,6 @@ from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.objectives import dual_q, dual_v
 from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.saddle import ContinuousSaddle, DiscreteSaddle
-from dualrl_plugins.objectives.settings import EvidenceSettings
 from dualrl_plugins.solvers.hidden_state import hidden_steps
 from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
 from dualrl_plugins.tabular.ties import EvidenceRule
@@ -110,8 +108,11 @@ class DualAgent(LearnerAgent):
         # Only a Gaussian averages good episodes with bad, and under a budget returns do not rank them.
         if options.budgets or not continuous:
             defaults["reference_share"] = 1.0
-        if options.tied and options.n_steps is None:
-            defaults["n_steps"] = self._backup_steps()
+        if options.tied and continuous:
+            defaults["standard_errors"] = 0.5
+        if options.tied and options.n_steps is None and options.alpha == "auto" and self.dataset is not None:
+            # A backup must outlast whatever the observations miss, or it takes that as forgotten.
+            defaults["n_steps"] = 1 + hidden_steps(self.dataset, self.observation_space, self.action_space)
         chosen = defaults | chosen | {"divergence": self.divergence}
         for cls in classes:
             names = {field.name for field in dataclasses.fields(cls.Settings)} & chosen.keys()
@@ -130,15 +131,6 @@ class DualAgent(LearnerAgent):
         options.refuse(*idle, because=f"on {type(self).__name__} with these actions and settings")
         self.settle(**{name: used[name] for name in TUNING if name in used})
         return built
-
-    def _backup_steps(self) -> int:
-        """Several steps keep a network's errors, and whatever the observations miss, out of the backup."""
-        if self.options.alpha != "auto" or self.solver.follows_flow:  # the tutorial's objective as it stands
-            return 1
-        least = 1 if is_finite(self.observation_space) else EvidenceSettings.n_steps
-        if self.dataset is None:
-            return least
-        return max(least, 1 + hidden_steps(self.dataset, self.observation_space, self.action_space))
 
     def _policy_defaults(self) -> dict[str, Any]:
         """Networks as wide as the spaces call for, since narrow ones make several times the updates."""
