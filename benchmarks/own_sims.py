@@ -89,7 +89,9 @@ class Beds(Simulator):
 
     def logging_policy(self, obs, rng):
         legal = self.legal(obs)
-        return np.where(rng.random(len(obs)) < 0.15, (rng.random(legal.shape) * legal).argmax(1), legal.argmax(1))
+        return np.where(
+            rng.random(len(obs)) < 0.15, (rng.random(legal.shape) * legal).argmax(1), legal.argmax(1)
+        )
 
     def reference_policy(self, obs):
         gains = np.column_stack([self.CARE * obs[:, 3:4] - [2.2, 1.3, 0.7], np.zeros(len(obs))])

@@ -78,6 +78,14 @@ def beyond_spread(members: Tensor, standard_errors: Tensor) -> Tensor:
     return mean - mean.clamp(-margin, margin)
 
 
+def climb(slopes: Tensor, gain: Tensor, reach: Tensor, standard_errors: Tensor) -> Tensor:
+    """`gain` times as much of the members' mean slope as lies beyond their spread, and no longer than `reach`."""
+    mean = slopes.mean(0)
+    length = mean.norm(dim=-1).clamp(min=1e-20)
+    proven = (length - standard_errors * spread(slopes).norm(dim=-1)).clamp(min=0)
+    return mean * ((gain * proven).minimum(reach) / length)[..., None]
+
+
 def policy_ratios(y: Tensor, behaviour: Tensor, weighting: Weighting) -> tuple[Tensor, Tensor]:
     """π/μ for the π that maximises E_π[y] - D_f(π ‖ μ) over the last axis, and the ν in π/μ = w(y - ν).
 
@@ -130,7 +138,9 @@ class Weighting:
         """`signed` uses the unconstrained f* where that is quadratic, and f*_p otherwise."""
         self._ratio: Callable[[Tensor], Tensor] = divergence.ratio
         self.highest = float(divergence.derivatives(torch.tensor([most], dtype=torch.float64))[0])
-        self.rise = float(divergence.ratio(torch.tensor([-1e-6, 1e-6], dtype=torch.float64)).diff()) / 2e-6  # w'(0)
+        self.rise = (
+            float(divergence.ratio(torch.tensor([-1e-6, 1e-6], dtype=torch.float64)).diff()) / 2e-6
+        )  # w'(0)
         self.slope = _quadratic_curvature(divergence) if signed else None
 
     @property

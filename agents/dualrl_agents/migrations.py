@@ -10,12 +10,12 @@ from torch import Tensor
 type Tensors = dict[str, Tensor]
 
 SOURCES = {
-    "value.net": ["critics.value"],
+    "value.net": ["critics.value", "critics.action_value"],
     "critics.net": ["critics.action_value", "critics.backup"],
     "targets.net": ["critics.target"],
     "backup.net": ["critics.backup"],
     "costs.net": ["cost"],
-    "behaviour": ["behaviour", "actor"],
+    "behaviour": ["actor"],
     "cost_units": ["prices.units"],
     "expected_costs": ["prices.totals"],
     "integral.log_value": ["prices.integral"],
@@ -26,19 +26,17 @@ ENSEMBLE_BETAS = (0.9, 0.99)
 
 def upgrade_settings(saved: dict[str, Any]) -> None:
     """Spell out the defaults that have changed since."""
-    settings, counters = saved["settings"], saved["counters"]
+    settings = saved["settings"]
     if not _is_dual_network(saved):
         return
-    if "supplied" in saved["state"] and settings["extraction"] == "reverse_kl":  # ILQ has no clone of the log
+    if settings["extraction"] == "reverse_kl":  # it takes a clone of the log, which a free agent has not
         settings["extraction"] = "auto"
     widths = [len(value) for name, value in saved["policy"].items() if re.match(r"actor.net.*bias", name)]
     settings["policy_kwargs"] = (settings["policy_kwargs"] or {}) | {"net_arch": widths[:-1]}
-    if (
-        "critics.action_value.layers.0.weight" in saved["state"]["problem"]["modules"]
-        and counters["num_timesteps"]
-    ):
-        played = counters["_episode_num"] or counters["_n_updates"] < counters["num_timesteps"]
-        settings["tied"] = not (played or settings["online"])
+    # A free DualQ has nothing to hold it to a log, so one that is given its log again becomes tied.
+    has_q = "critics.action_value.layers.0.weight" in saved["state"]["problem"]["modules"]
+    if "supplied" not in saved["state"] and (_has_played(saved) or not has_q):
+        settings["tied"] = False
 
 
 def upgrade_state(saved: dict[str, Any], agent: Any) -> None:
@@ -50,6 +48,7 @@ def upgrade_state(saved: dict[str, Any], agent: Any) -> None:
     saved["policy"] = _converted(old_policy, agent.policy.state_dict()) | whitening
     if _is_dual_network(saved):
         state |= _dual_state(state["problem"], fresh["problem"], old_policy, agent)
+        state["knows_log"] = saved["counters"]["_n_updates"] > 0 and not _has_played(saved)
         return
     planner, model = state.get("planner"), state.get("model")
     if isinstance(planner, dict) and "adams" in planner:
@@ -69,6 +68,12 @@ def upgrade_state(saved: dict[str, Any], agent: Any) -> None:
         )
 
 
+def _has_played(saved: dict[str, Any]) -> bool:
+    counters = saved["counters"]
+    stepped = counters["_episode_num"] or counters["_n_updates"] < counters["num_timesteps"]
+    return bool(stepped or saved["settings"]["online"])
+
+
 def _is_dual_network(saved: dict[str, Any]) -> bool:
     return saved["policy_class"] != "TabularPolicy" and "owed" in saved["state"]
 
@@ -76,7 +81,13 @@ def _is_dual_network(saved: dict[str, Any]) -> bool:
 def _dual_state(old: dict[str, Any], fresh: dict[str, Any], policy: Tensors, agent: Any) -> dict[str, Any]:
     scalars, adam, objective = old["scalars"], old["optimiser"], agent.learner.objective
     actor = {name: value for name, value in policy.items() if name.startswith("actor.")}
-    weights = _converted(actor | old["modules"], fresh["objective"])
+
+    def converted(given: Tensors, blank: Tensors) -> Tensors:
+        """A tied agent's critics learn something else than the file's did."""
+        lacking = {name: like for name, like in blank.items() if agent.options.tied and "critics." in name}
+        return _converted(given, {name: blank[name] for name in blank.keys() - lacking}) | lacking
+
+    weights = converted(actor | old["modules"], fresh["objective"])
     for name, value in weights.items():
         if name.endswith("adapted_alpha"):
             weights[name] = torch.full_like(value, scalars["alpha"])
@@ -87,7 +98,7 @@ def _dual_state(old: dict[str, Any], fresh: dict[str, Any], policy: Tensors, age
     moments: dict[str, Any] = {"corrections": _corrections(adam, (objective.momentum, 0.999))}
     for kind, start in (("means", 0.0), ("squares", 1e-4)):  # so that new networks begin with small steps
         blank = {name: torch.full_like(value, start) for name, value in fresh["optimiser"][kind].items()}
-        moments[kind] = _converted(dict(zip(names, adam[kind], strict=True)), blank)
+        moments[kind] = converted(dict(zip(names, adam[kind], strict=True)), blank)
     unit = scalars["value_unit"]
     bounds = {name: scalars[name] * unit for name in ("lowest_reward", "highest_reward")}
     return {
@@ -104,7 +115,6 @@ def _dual_state(old: dict[str, Any], fresh: dict[str, Any], policy: Tensors, age
             **bounds,
         },
         "seed": scalars["seed"],
-        "knows_log": agent.options.tied is not False and scalars["updates"] > 0,
     }
 
 
@@ -138,8 +148,9 @@ def _reshaped(old: Any, like: Any, name: str) -> Any:
     if "layers." not in name:
         return old.reshape(like.shape)
     stacked = _stacked(old)
-    if stacked.shape[-1] == like.shape[-1] - 1:  # the output that all actions now share
-        stacked = torch.nn.functional.pad(stacked, (0, 1))
+    if name.startswith("critics.action_value") and stacked.shape != like.shape:  # V, from Q's middle action
+        stacked = stacked[:, : like.shape[1]]
+        return stacked.mean(-1, keepdim=True) if like.shape[-1] == 1 else stacked
     if stacked.shape[-1] != like.shape[-1]:  # one network held every cost, each action's side by side
         return stacked[0].unflatten(1, (-1, len(like))).movedim(2, 0)
     return stacked.expand_as(like)

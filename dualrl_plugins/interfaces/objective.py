@@ -159,6 +159,10 @@ class Objective(nn.Module, ABC):
             ):
                 self.register_buffer(field.name, torch.full((1, 1), float(value)), persistent=False)
 
+    def idle_settings(self) -> set[str]:
+        """Those that this kind of action or the other settings leave without effect. They are refused."""
+        return set()
+
     def setup(self, make: Networks) -> None:
         """Build the networks, as attributes, or raise `ValueError` for an `actor` that does not suit."""
 

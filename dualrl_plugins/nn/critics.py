@@ -51,6 +51,11 @@ class Critic(Members):
     def forward(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
         raise NotImplementedError
 
+    def slopes(self, features: Tensor, actions: Tensor) -> Tensor:
+        """Each member's ∂Q/∂a, of shape (count, runs, batch, parts). No gradient passes through it."""
+        probes = actions.detach().expand(self.count, *actions.shape).clone().requires_grad_()
+        return torch.autograd.grad(self.forward(features, probes, frozen=True).sum(), probes)[0]
+
 
 class ContinuousCritic(Critic):
     """The action joins the inputs."""

@@ -11,8 +11,7 @@ from dualrl_plugins.interfaces.solver import Losses
 from dualrl_plugins.losses import regression_loss
 from dualrl_plugins.nn.multiplier import Multiplier
 
-# For each update, on a price's logarithm, per unit of relative excess.
-INTEGRAL_GAIN, PROPORTIONAL_GAIN, AVERAGING_RATE = 0.0015, 0.5, 0.01
+AVERAGING_RATE = 0.01
 PRICE_RANGE = (math.exp(-7), math.exp(4))  # in value units per cost unit
 TOLERANCE = 0.1
 
@@ -28,8 +27,11 @@ class Budgeted(Wrapper):
     cost_units: Tensor
     expected_costs: Tensor
 
-    def __init__(self, inner: Objective, budgets: Sequence[float]) -> None:
+    def __init__(
+        self, inner: Objective, budgets: Sequence[float], price_rate: float, price_gain: float
+    ) -> None:
         super().__init__(inner)
+        self._price_rate, self._price_gain = price_rate, price_gain
         self.register_buffer("budgets", torch.tensor([budgets]), persistent=False)
         self.register_buffer("cost_units", torch.full_like(self.budgets, math.inf))
         self.register_buffer("expected_costs", torch.zeros_like(self.budgets))
@@ -59,7 +61,7 @@ class Budgeted(Wrapper):
 
     def _prices(self) -> Tensor:
         """A proportional-integral controller: the integral alone would circle, since C lags behind π."""
-        return self.integral.value * (PROPORTIONAL_GAIN * self._excess().clamp(-1, 1)).exp()
+        return self.integral.value * (self._price_gain * self._excess().clamp(-1, 1)).exp()
 
     @torch.no_grad()
     def _policy_costs(self, features: Tensor, masks: Tensor | None, noise: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ class Budgeted(Wrapper):
         super().after_step(statistics)
         if "expected_costs" in statistics:
             self.expected_costs.lerp_(statistics["expected_costs"], AVERAGING_RATE * self.policy_interval)
-            self.integral.ascend(self._excess(), INTEGRAL_GAIN * self.policy_interval)
+            self.integral.ascend(self._excess(), self._price_rate * self.policy_interval)
 
     @property
     def shadow_prices(self) -> Tensor:

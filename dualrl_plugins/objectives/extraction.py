@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dualrl_plugins.interfaces.objective import Batch
-from dualrl_plugins.losses import Weighting, beyond_spread, log_weights, policy_ratios, spread
+from dualrl_plugins.losses import Weighting, beyond_spread, climb, log_weights, policy_ratios
 from dualrl_plugins.objectives.settings import MAX_WEIGHT
 
 if TYPE_CHECKING:
@@ -62,7 +62,9 @@ class DiscreteExtraction(Extraction):
         with torch.no_grad():
             habits = behaviour.mean()
             wanted, gain = self._improve(owner, features, every, habits, alpha)
-            weights = critics.choose(wanted / habits.clamp(min=1e-30), batch.actions) / len(critics.sizes or [1])
+            weights = critics.choose(wanted / habits.clamp(min=1e-30), batch.actions) / len(
+                critics.sizes or [1]
+            )
             usual = (every * habits).sum(-1)
             reading = Reading(taken, weights, usual.mean(0) + gain, taken - usual, usual.mean(0))
         if not train:
@@ -84,7 +86,10 @@ class DiscreteExtraction(Extraction):
         """π reaches states that the log never did. Untrained there, it could do anything, and stay."""
         start, ahead, behind, *_ = features.split(max(features.shape[1] // 3, 1), 1) * 3
         lengths = torch.linspace(0, MAX_STRAY, start.shape[1], device=features.device)[:, None]
-        strays, masks = start + lengths * (ahead - behind), None if masks is None else masks[:, : len(lengths)]
+        strays, masks = (
+            start + lengths * (ahead - behind),
+            None if masks is None else masks[:, : len(lengths)],
+        )
         with torch.no_grad():
             habits = owner.behaviour.forward(strays, masks, allow_bfloat16=True).mean()
             every = owner.unit[..., None] * owner.critics.every(strays)  # type: ignore[operator]
@@ -137,14 +142,16 @@ class ContinuousExtraction(Extraction):
         behaviour: Any = owner.behaviour.forward(features, allow_bfloat16=True)
         policy: Any = owner.actor.forward(batch.features, allow_bfloat16=True)
         here = policy.mean().detach()
-        probes = here.expand(len(taken), *here.shape).clone().requires_grad_()
-        (slopes,) = torch.autograd.grad(owner.advantages(features, probes, frozen=True).sum(), probes)
+        slopes = owner.unit[..., None] * owner.critics.slopes(features, here)
         with torch.no_grad():
             weights = self.weighting(beyond_spread(taken, owner.standard_errors) / alpha)
             # Against another draw of μ, so that no error in V can pass for an advantage.
             claims = (taken - owner.advantages(features, behaviour.choice(batch.noise))) / math.sqrt(2)
             width = behaviour.log_std.exp()
-            pull = width * self._climb(owner, slopes * width, alpha) * (-2 * policy.log_std).exp()
+            step = climb(
+                slopes * width, owner.climb / alpha, owner.reach * owner.reliability, owner.standard_errors
+            )
+            pull = width * step * (-2 * policy.log_std).exp()
         if owner.settings.extraction == "reverse_kl":
             drawn = policy.choice(batch.noise)
             y = owner.advantages(features, drawn, frozen=True).mean(0) / alpha
@@ -156,11 +163,3 @@ class ContinuousExtraction(Extraction):
         fit = fit + owner.entropy_bonus(policy, alpha) - policy.saturation()
         loss = -(batch.weights * (fit + behaviour.log_prob(batch.actions))).mean(-1)
         return Reading(taken, weights, None, claims, 0.0, math.sqrt(2), loss)
-
-    def _climb(self, owner: TiedToLog, slopes: Tensor, alpha: Tensor) -> Tensor:
-        """The step, in μ's standard deviations: as much of slope/α as the members agree on, up to `reach`."""
-        mean = slopes.mean(0)
-        length, noise = mean.norm(dim=-1).clamp(min=1e-20), spread(slopes).norm(dim=-1)
-        proven = (length - owner.standard_errors * noise).clamp(min=0)
-        step = (owner.climb * proven / alpha).minimum(owner.reach * owner.reliability)
-        return mean * (step / length)[..., None]

@@ -9,13 +9,13 @@ from torch import Tensor
 from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.interfaces.objective import Batch, Networks, Objective, Statistics
 from dualrl_plugins.interfaces.solver import Losses
-from dualrl_plugins.losses import Weighting, dual_metrics, regression_loss
-from dualrl_plugins.nn.distributions import Gaussian
+from dualrl_plugins.losses import Weighting, climb, dual_metrics, regression_loss
+from dualrl_plugins.nn.actors import ContinuousActor
 from dualrl_plugins.nn.multiplier import Multiplier
 from dualrl_plugins.objectives.settings import MAX_WEIGHT, DivergenceSettings
 from dualrl_plugins.objectives.values import successor_values, value_losses
 
-ALPHA_RANGE, ALPHA_RATE = (1e-5, 10.0), 0.005
+ALPHA_RANGE = (1e-5, 10.0)
 GREEDY = (4.0, 0.0, 0.0, 0.0)  # the ratios of a greedy choice among four equally logged actions
 
 
@@ -27,11 +27,13 @@ class FreeDualV(Objective):
         telescope: bool | None = None
         extraction: str = "auto"
         divergence_share: float = 0.75
+        alpha_rate: float = 0.005
         reach: float = 1.0
         policy_interval: int = 2
 
         def __post_init__(self) -> None:
             check_number("divergence_share", self.divergence_share, open_low=True)
+            check_number("alpha_rate", self.alpha_rate, 0, 1, open_low=True)
             check_number("reach", self.reach, open_low=True)
             check_count("policy_interval", self.policy_interval)
             if self.extraction == "reverse_kl":
@@ -42,7 +44,16 @@ class FreeDualV(Objective):
     needs, optional = frozenset({"rewards", "next_features"}), frozenset({"start_features"})
     alpha: Tensor
     divergence_share: Tensor
+    alpha_rate: Tensor
     reach: Tensor
+
+    def idle_settings(self) -> set[str]:
+        idle = set() if self.settings.alpha is None else {"divergence_share", "alpha_rate"}
+        return idle if self._climbs else idle | {"reach"}
+
+    @property
+    def _climbs(self) -> bool:
+        return isinstance(self.actor, ContinuousActor) and self.settings.extraction == "auto"
 
     def setup(self, make: Networks) -> None:
         divergence = self.settings.divergence
@@ -66,7 +77,7 @@ class FreeDualV(Objective):
         if train_policy:
             policy = self.actor.forward(batch.features, batch.masks, allow_bfloat16=True)
             fit = weights * policy.log_prob(batch.actions)
-            if isinstance(policy, Gaussian) and self.settings.extraction == "auto":
+            if self._climbs:
                 fit = fit + self._climb(batch.features.detach(), policy, alpha)
             auxiliary = auxiliary - fit.mean(-1)
         found = {
@@ -80,14 +91,15 @@ class FreeDualV(Objective):
 
     def _climb(self, features: Tensor, policy: Any, alpha: Tensor) -> Tensor:
         """Moves the mean by σ²·slope/α, held to `reach` standard deviations."""
-        probes = policy.mean().detach().requires_grad_()
-        (slopes,) = torch.autograd.grad((self.critics(features, probes, frozen=True) / alpha).sum(), probes)
-        lengths = (slopes * policy.log_std.detach().exp()).norm(dim=-1) / self.reach
-        return (slopes * policy.mean()).sum(-1) / lengths.clamp(min=1) - policy.saturation()
+        width = policy.log_std.detach().exp()
+        step = climb(self.critics.slopes(features, policy.mean()) * width, 1 / alpha, self.reach, 0 * alpha)
+        return (step / width * policy.mean()).sum(-1) - policy.saturation()
 
     def after_step(self, statistics: Statistics) -> None:
         reached = self.settings.divergence.penalty(statistics["weights"]).mean(-1, keepdim=True)
-        self.multiplier.ascend(reached / (self.divergence_share * self._greedy_divergence) - 1, ALPHA_RATE)
+        self.multiplier.ascend(
+            reached / (self.divergence_share * self._greedy_divergence) - 1, self.alpha_rate
+        )
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
         return dual_metrics(statistics, self.settings.divergence, self.progress.value_unit)

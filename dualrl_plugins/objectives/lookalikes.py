@@ -1,23 +1,34 @@
 """Stretches of other data that go on as the demonstrations do, and so can serve as more of them."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.nn.actors import DiscreteActor
 from dualrl_plugins.nn.policies import NeuralPolicy
 
 MAX_REFERENCES, CHUNK = 2000, 2048
 NEIGHBOURS = 10  # a demonstrated step is compared only with those at least this many steps away
-MIN_LIKENESS = 0.7  # in state and in action, as a share of the demonstrations' likeness to each other
-DISCOUNT = 0.99
-CLOSE_SHARE, CLOSE_DISTANCE = 0.01, 0.15  # that share of the rows lie within that share of the mean distance
+CLOSE_SHARE = 0.01
 PADDING_STEPS = 12  # steps of no likeness added to each future, since a short one can be alike by luck
 MIN_PADDING, MAX_PADDING_SHARE = 2, 1 / 8  # the share is of a demonstration's length
-MAX_PER_DEMONSTRATED, MAX_FOR_FEW = 8, 5000
+MAX_FOR_FEW = 5000
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookalikeRule:
+    min_likeness: float = 0.7
+    lookalike_ratio: float = 8.0
+    close_distance: float = 0.15
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_number(name, value)
 
 
 def discounted_sums(terms: Tensor, discounts: Tensor) -> Tensor:
@@ -73,7 +84,9 @@ class Likeness:
 
 
 @torch.no_grad()
-def lookalikes(expert: Transitions, others: Transitions, policy: NeuralPolicy) -> Tensor:
+def lookalikes(
+    expert: Transitions, others: Transitions, policy: NeuralPolicy, rule: LookalikeRule, gamma: float
+) -> Tensor:
     """The rows of `others` whose discounted future is nearly as like the demonstrations as their own steps.
 
     One step says little: a fall starts where the expert does, and random actions often match by luck.
@@ -83,18 +96,18 @@ def lookalikes(expert: Transitions, others: Transitions, policy: NeuralPolicy) -
     chunks = [others.rows(slice(start, start + CHUNK)) for start in range(0, count, CHUNK)]
     scores, failed = (torch.cat([*map(judge, chunks)]) for judge in (likeness, likeness.failures))
     # A failure is followed by steps that are like nothing. After any other end, there is no evidence.
-    terms = torch.column_stack([scores, 1 + failed * DISCOUNT / (1 - DISCOUNT)])
-    sums = discounted_sums(terms, DISCOUNT * _leads_to_next_row(others))
+    terms = torch.column_stack([scores, 1 + failed * gamma / (1 - gamma)])
+    sums = discounted_sums(terms, gamma * _leads_to_next_row(others))
     length = len(expert.actions) / max(int((expert.terminations | expert.truncations).sum()), 1)
     padding = min(PADDING_STEPS, max(MAX_PADDING_SHARE * length, MIN_PADDING))
     future, own = sums[:, :2] / (sums[:, 2:] + padding), likeness.among_demonstrations
-    alike = (future >= MIN_LIKENESS * own).all(1).nonzero()[:, 0]
-    most = max(MAX_PER_DEMONSTRATED * len(expert.actions), MAX_FOR_FEW)
+    alike = (future >= rule.min_likeness * own).all(1).nonzero()[:, 0]
+    most = max(round(rule.lookalike_ratio * len(expert.actions)), MAX_FOR_FEW)
     return alike[future[alike, 0].argsort(descending=True)[:most]]
 
 
 @torch.no_grad()
-def passes_close(expert: Transitions, others: Transitions, policy: NeuralPolicy) -> bool:
+def passes_close(expert: Transitions, others: Transitions, policy: NeuralPolicy, rule: LookalikeRule) -> bool:
     """Whether `others` are so dense that, by chance alone, some lie beside each demonstrated state."""
     policy.scaler.fit(others.observations)
     ours, theirs = (
@@ -102,7 +115,7 @@ def passes_close(expert: Transitions, others: Transitions, policy: NeuralPolicy)
         for rows, most in ((expert, MAX_REFERENCES // 4), (others, MAX_REFERENCES))
     )
     distances = torch.cdist(ours, theirs)
-    return bool(distances.quantile(CLOSE_SHARE, 1).mean() < CLOSE_DISTANCE * distances.mean())
+    return bool(distances.quantile(CLOSE_SHARE, 1).mean() < rule.close_distance * distances.mean())
 
 
 def _leads_to_next_row(rows: Transitions) -> Tensor:

@@ -14,9 +14,7 @@ from dualrl_plugins.nn.critics import Critic
 from dualrl_plugins.nn.distributions import Categorical
 from dualrl_plugins.objectives.settings import MAX_WEIGHT, DivergenceSettings
 
-ALPHA_RATE, MIN_ALPHA = 0.01, 1e-4
-WIDE_UPDATES = 2000  # online, π starts wide, or Q never sees the actions that it has ruled out
-SATURATION_WEIGHT = 0.01
+MIN_ALPHA, SATURATION_WEIGHT = 1e-4, 0.01
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +22,12 @@ class SaddleSettings(DivergenceSettings):
     entropy: float | None = None
     telescope: bool | None = None
     alpha_share: float = 0.02
+    alpha_rate: float = 0.01
     target_rate: float = 0.1
 
     def __post_init__(self) -> None:
         check_number("alpha_share", self.alpha_share, open_low=True)
+        check_number("alpha_rate", self.alpha_rate, 0, 1, open_low=True)
         check_number("target_rate", self.target_rate, 0, 1, open_low=True)
 
 
@@ -39,8 +39,12 @@ class Saddle(Objective):
     alpha: Tensor
     entropy: Tensor
     alpha_share: Tensor
+    alpha_rate: Tensor
     target_rate: Tensor
     adapted_alpha: Tensor
+
+    def idle_settings(self) -> set[str]:
+        return set() if self.settings.alpha is None else {"alpha_share", "alpha_rate"}
 
     def setup(self, make: Networks) -> None:
         self.critics = make.critic()
@@ -107,7 +111,7 @@ class Saddle(Objective):
         """α follows the gain that Q credits π with over the data, so overrating π raises the penalty."""
         self.follow(self.targets, self.critics, self.target_rate)
         gain = (statistics["value"] - statistics["taken"]).mean(-1, keepdim=True)
-        self.adapted_alpha.lerp_((self.alpha_share * gain).clamp(min=MIN_ALPHA), ALPHA_RATE)
+        self.adapted_alpha.lerp_((self.alpha_share * gain).clamp(min=MIN_ALPHA), self.alpha_rate)
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
         return dual_metrics(statistics, self.settings.divergence, self.progress.value_unit)
@@ -161,13 +165,21 @@ class ContinuousSaddle(Saddle):
     @dataclass(frozen=True, kw_only=True)
     class Settings(SaddleSettings):
         noise: float = 0.25
+        wide_updates: float = 2000.0
 
         def __post_init__(self) -> None:
             super().__post_init__()
+            check_number("wide_updates", self.wide_updates, open_low=True)
             check_number("noise", self.noise, 0, 1, open_low=True)
 
     actor: Any
     noise: Tensor
+    wide_updates: Tensor
+
+    def idle_settings(self) -> set[str]:
+        return super().idle_settings() | (
+            set() if self.settings.entropy is None else {"noise", "wide_updates"}
+        )
 
     def _climbed(self, critic: Critic, features: Tensor, noise: Tensor) -> tuple[Tensor, Any]:
         policy = self.actor.forward(features.detach(), allow_bfloat16=True)
@@ -188,8 +200,8 @@ class ContinuousSaddle(Saddle):
 
     def after_step(self, statistics: Statistics) -> None:
         super().after_step(statistics)
-        if self.settings.entropy is None:
-            widening = self.progress.online * (self.progress.updates / -WIDE_UPDATES).exp()
+        if self.settings.entropy is None:  # π starts wide, or Q never sees the actions that it has ruled out
+            widening = self.progress.online * (self.progress.updates / -self.wide_updates).exp()
             self.actor.log_std.copy_(self.noise.log() + widening)
 
     def values(self, features: Tensor, masks: Tensor | None) -> Tensor:

@@ -44,6 +44,13 @@ class TiedToLog(Objective):
     reliability: Tensor
     unit: Tensor
 
+    def idle_settings(self) -> set[str]:
+        discrete, settings = isinstance(self.actor, DiscreteActor), self.settings
+        idle = {"smoothing"} if discrete else {"min_support", "stray_weight", "lift"}
+        if discrete or settings.extraction != "auto":
+            idle |= {"reach", "climb"}
+        return idle if settings.alpha is None else idle | {"alpha_share", "lift"}
+
     def setup(self, make: Networks) -> None:
         count = self.settings.n_critics
         self.value, self.behaviour = make.value(), make.actor()

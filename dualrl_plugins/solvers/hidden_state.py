@@ -38,7 +38,10 @@ def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) ->
     for lag in range(1, MAX_STEPS):
         paired = (episodes[lag:] == episodes[:-lag]) & torch.tensor(rows[lag:] - rows[:-lag] == lag)
         products = (errors[lag:] * errors[:-lag])[paired]
-        if len(products) < 2 or products.mean() - shared < MIN_SHARE + 3 * products.std() / len(products) ** 0.5:
+        if (
+            len(products) < 2
+            or products.mean() - shared < MIN_SHARE + 3 * products.std() / len(products) ** 0.5
+        ):
             return lag - 1
     return MAX_STEPS - 1
 

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from dualrl_agents import Agent
+from dualrl_plugins import Dataset
 from dualrl_plugins.data.replay import map_leaves
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -51,3 +52,16 @@ def test_a_model_of_the_first_format_learns_on_from_where_it_was(name, env):
     agent.learn(5, reset_num_timesteps=False)
     assert agent.num_timesteps == done + 5
     np.testing.assert_allclose(agent.values(observations), expected["values"], rtol=0.1, atol=0.3)
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("version_1_dual_q*.zip")), ids=lambda path: path.stem)
+def test_an_old_dual_q_that_is_given_a_log_acts_alike_and_is_tied_to_it_unless_it_has_played(path):
+    plain = Agent.load(path)
+    observations, expected = recorded(path, plain.observation_space)
+    actions, count = np.array(expected["actions"], plain.action_space.dtype), len(expected["actions"])
+    log = Dataset(observations, actions, np.arange(count) / count, observations, np.ones(count, bool))
+    agent = Agent.load(path, dataset=log)
+    np.testing.assert_allclose(agent.predict(observations, deterministic=True)[0], actions, atol=1e-5)
+    if hasattr(agent.learner, "knows_log"):
+        assert agent.options.tied == agent.learner.knows_log
+        np.testing.assert_allclose(agent.values(observations), expected["values"], rtol=0.5, atol=3)

@@ -38,9 +38,11 @@ def test_reliability_is_the_share_of_a_held_out_claim_that_comes_true(true_share
         claims, noise = torch.randn(2, 1, 256, generator=generator)
         held_out, outcomes = evidence.held_out(torch.arange(256)[None]), true_share * claims + noise
         memorised = claims.where(held_out > 0, outcomes)  # which must count for nothing
-        evidence.record(evidence.measure(memorised, outcomes, held_out))
-    assert evidence.reliability(torch.full((1, 1), 1e6), 256).item() == pytest.approx(expected, abs=0.05)
-    assert evidence.reliability(torch.full((1, 1), 4.0), 256).item() == 0
+        evidence.record(evidence.measure(memorised, memorised - outcomes, outcomes, held_out))
+    assert evidence.reliability(torch.full((1, 1), 1e6), 256, 3).item() == pytest.approx(expected, abs=0.05)
+    assert evidence.reliability(torch.full((1, 1), 4.0), 256, 3).item() == 0
+    unexplained = 1 + (1 - true_share) ** 2
+    assert evidence.noise_share.item() == pytest.approx(unexplained / (1 + unexplained), abs=0.02)
 
 
 @given(st.integers(0, 999), st.floats(0.2, 0.9))

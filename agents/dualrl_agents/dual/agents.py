@@ -17,12 +17,14 @@ from dualrl_plugins.interfaces.objective import Objective
 from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.objectives import dual_q, dual_v
 from dualrl_plugins.objectives.free_dual_v import FreeDualV
+from dualrl_plugins.objectives.lookalikes import LookalikeRule
 from dualrl_plugins.objectives.saddle import ContinuousSaddle, DiscreteSaddle
 from dualrl_plugins.solvers.hidden_state import hidden_steps
 from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
 from dualrl_plugins.tabular.ties import EvidenceRule
 
 EVIDENCE = tuple(field.name for field in dataclasses.fields(EvidenceRule))
+LOOKALIKES = tuple(field.name for field in dataclasses.fields(LookalikeRule))
 FOR_NETWORKS = (
     *(name for name in TUNING if name not in EVIDENCE),
     "extraction",
@@ -32,6 +34,8 @@ FOR_NETWORKS = (
     "batch_size",
     "learning_starts",
     "train_freq",
+    "random_share",
+    *LOOKALIKES,
 )
 
 
@@ -120,13 +124,11 @@ class DualAgent(LearnerAgent):
                 cls(cls.Settings(**{name: chosen[name] for name in names}), self.policy.actor, progress)
             )
         used = {
-            name: value for objective in reversed(built) for name, value in vars(objective.settings).items()
+            name: value
+            for objective in reversed(built)
+            for name, value in vars(objective.settings).items()
+            if name not in objective.idle_settings()
         }
-        unread = ["min_support"] * continuous + ["alpha_share", "divergence_share"] * (
-            options.alpha != "auto"
-        )
-        for name in unread + ["reach", "climb"] * (not continuous or options.extraction != "auto"):
-            used.pop(name, None)
         idle = {*TUNING, "extraction", *["telescope"] * (options.telescope is False)} - used.keys()
         options.refuse(*idle, because=f"on {type(self).__name__} with these actions and settings")
         self.settle(**{name: used[name] for name in TUNING if name in used})
@@ -167,7 +169,7 @@ class DualV(DualAgent):
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)
-        self.options.refuse("mixing", because="on DualV")
+        self.options.refuse("mixing", *LOOKALIKES, because="on DualV")
         if self.options.entropy not in ("auto", 0):
             raise ValueError("Dual-V* has no policy in its objective, so no entropy. Use DualQ.")
 
@@ -190,7 +192,7 @@ class DualQ(DualAgent):
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)
-        self.options.refuse("mixing", because="on DualQ")
+        self.options.refuse("mixing", *LOOKALIKES, because="on DualQ")
 
     def _is_tied(self) -> bool:
         if self.options.tied is not None:

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.type_aliases import GymEnv
 
 from dualrl_agents.base import DatasetSource, as_dataset
-from dualrl_agents.dual.agents import EVIDENCE, DualAgent
+from dualrl_agents.dual.agents import EVIDENCE, LOOKALIKES, DualAgent
 from dualrl_agents.dual.imitation_networks import ImitationNetworks
 from dualrl_agents.dual.imitation_tables import ImitationTables
 from dualrl_agents.dual.table_learner import TableLearner
@@ -48,7 +48,7 @@ class ILQ(DualAgent):
         super()._check_fit(tabular)
         self.options.refuse("tied", because="on ILQ")
         if self.dataset is not None and self._supplied is None and not self.online:
-            self.options.refuse("extraction", "mixing", because="on ILQ without other data")
+            self.options.refuse("extraction", "mixing", *LOOKALIKES, because="on ILQ without other data")
         if self.gamma == 1:
             raise ValueError("ILQ needs a gamma below 1, as an expert who has succeeded goes on being paid.")
         if self.options.budgets or self.options.alpha == 0 or (self.options.entropy == 0 and not tabular):
@@ -105,6 +105,8 @@ class ILQ(DualAgent):
         self, observation: Any, action: Any, next_observation: Any, terminated: Any = False
     ) -> np.ndarray:
         """The reward under which the expert is optimal, Q(s, a) - γV(s'), for one step or a batch."""
+        if self.history:
+            raise ValueError("With a history, use values(): Q(s, a) and V(s') each take their own state.")
         self._publish()
         (observations, single), following = (
             as_batch(one, self.observation_space) for one in (observation, next_observation)
@@ -114,6 +116,6 @@ class ILQ(DualAgent):
         if isinstance(learner, ImitationTables):
             rewards = learner.rewards()[self.policy.index(observations), Indexer(self.action_space)(actions)]
         else:
-            later = self.gamma * np.logical_not(terminated) * learner.values(following[0])
-            rewards = learner.action_values(observations, actions) - later
+            later = self.gamma * np.logical_not(terminated) * self.values(following[0])
+            rewards = self.values(observations, actions) - later
         return rewards[0 if single else slice(None)]

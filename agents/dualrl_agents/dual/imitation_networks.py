@@ -1,11 +1,12 @@
 """Runs IL-Q* on networks, with whatever other data there is."""
 
+import dataclasses
 import warnings
 from typing import TYPE_CHECKING
 
 from dualrl_agents.networks.learner import NetworkLearner
 from dualrl_plugins.data.replay import Replay, map_leaves
-from dualrl_plugins.objectives.lookalikes import lookalikes, passes_close
+from dualrl_plugins.objectives.lookalikes import LookalikeRule, lookalikes, passes_close
 from dualrl_plugins.objectives.mixed_imitation import MixedImitation
 from dualrl_plugins.solvers.batches import Batches, MixedBatches
 
@@ -26,15 +27,21 @@ class ImitationNetworks(NetworkLearner):
         )
         if not (len(demonstrations) and len(self._others)):
             return
+        given = {
+            field.name: getattr(agent.options, field.name) for field in dataclasses.fields(LookalikeRule)
+        }
+        rule = LookalikeRule(**{name: value for name, value in given.items() if value is not None})
+        agent.settle(**vars(rule))
         if agent.options.mixing == "auto":
             # Where the other data is sparse, a reward would learn the demonstrations by heart.
-            close = passes_close(demonstrations.data, self._others.data, self.policy)
+            close = passes_close(demonstrations.data, self._others.data, self.policy, rule)
             agent.settle(mixing="mixture" if close else "lookalikes")
         if agent.options.mixing == "lookalikes":
-            self._add_lookalikes(demonstrations)
+            self._add_lookalikes(demonstrations, rule)
 
-    def _add_lookalikes(self, demonstrations: Replay) -> None:
-        alike = self._others.take(lookalikes(demonstrations.data, self._others.data, self.policy))
+    def _add_lookalikes(self, demonstrations: Replay, rule: LookalikeRule) -> None:
+        found = lookalikes(demonstrations.data, self._others.data, self.policy, rule, self.agent.gamma)
+        alike = self._others.take(found)
         if len(alike.actions):
             demonstrations.add(map_leaves(lambda leaf: leaf.cpu().numpy(), alike))
         else:

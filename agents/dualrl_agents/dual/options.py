@@ -46,6 +46,10 @@ class NetworkTuning:
     """Adam's first β."""
     divergence_share: float | None = None
     """A free Dual-V*'s bound on E[f(w)], as a share of a greedy choice's among four actions."""
+    alpha_rate: float | None = None
+    """How fast a free agent's automatic α moves."""
+    wide_updates: float | None = None
+    """Over about this many updates, a free Dual-Q*'s continuous actions narrow to their `noise`."""
     target_rate: float | None = None
     """The share of the way that Q's slow copy moves in each update."""
     noise: float | None = None
@@ -73,6 +77,12 @@ class DualOptions(NetworkTuning, LearnerOptions):
     """Whether networks leave the data's policy only on evidence. None leaves it to the agent."""
     mixing: str = "auto"
     """How IL-Q*'s networks use supplementary data offline: as a "mixture", or for its "lookalikes"."""
+    min_likeness: float | None = None
+    """How like the demonstrations a lookalike's future is, as a share of their likeness to each other."""
+    lookalike_ratio: float | None = None
+    """The most lookalikes for each demonstrated step."""
+    close_distance: float | None = None
+    """Other data is dense if a hundredth of it lies within this share of the mean distance."""
     tilt: float | None = None
     """How strongly a table leans, among actions that its log cannot tell apart, to those that look better."""
     pooled_tries: float | None = None

@@ -35,6 +35,11 @@ class LearnerOptions(Options):
     """A registered name or an instance. "auto" is `exact` for tables, else `semi_gradient`."""
     budget: float | Sequence[float] | None = None
     """The most that the expected discounted total of each of the data's costs may be."""
+    price_rate: float = 0.0015
+    price_gain: float = 0.5
+    """On networks, the integral and proportional gains on a price's logarithm, per unit of relative excess."""
+    random_share: tuple[float, float] = (0.5, 0.02)
+    """The share of random actions at first, and after a fifth of the run, for networks that know no log."""
     learning_starts: int = 200
     """Online, how many transitions networks wait for."""
     train_freq: int | None = None
@@ -45,6 +50,12 @@ class LearnerOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_number("price_rate", self.price_rate, open_low=True)
+        check_number("price_gain", self.price_gain)
+        if np.shape(self.random_share) != (2,):
+            raise ValueError(f"random_share must be a first and a last share, not {self.random_share!r}.")
+        shares = tuple(check_number("random_share", share, 0, 1) for share in self.random_share)
+        object.__setattr__(self, "random_share", shares)
         self.check_counts("learning_starts", least=0)
         self.check_choice("cuda_graphs", False, True)
         self.check_counts("train_freq", "gradient_steps")
@@ -77,6 +88,8 @@ class LearnerAgent(Agent):
             raise ValueError(f"There are {len(budgets)} budgets for {costs[0].size} costs.")
         if self.device.type != "cuda" or self.policy.extractor is not None or not self.solver.capturable:
             self.options.refuse("cuda_graphs", because="off a GPU, with an extractor, or with this solver")
+        if tabular or not budgets:
+            self.options.refuse("price_rate", "price_gain", because="without a budget on networks")
         self.learner = self._make_learner(tabular)
         if not tabular:
             self.settle(policy_kwargs=self.policy_kwargs | {"net_arch": self.policy.net_arch})
@@ -220,6 +233,7 @@ class ObjectiveAgent(LearnerAgent):
         if not cls.has_successor_loss:
             self.options.refuse("solver", because=f"on {name}, which has no gradient through V(s')")
         objective = cls(_own_settings(cls, self.options), self.policy.actor, self.new_progress())
+        self.options.refuse(*objective.idle_settings(), because=f"on {name} with these actions and settings")
         return NetworkLearner(self, objective, self.replay)
 
     def _setup_learn(self, *arguments: Any) -> Any:

@@ -9,7 +9,6 @@ import torch
 
 from dualrl_plugins.core.schedules import Schedule
 from dualrl_plugins.data.episodes import first_rows
-from dualrl_plugins.data.fields import in_chunks
 from dualrl_plugins.data.replay import Replay, Transitions, as_tensors, map_leaves
 from dualrl_plugins.interfaces.objective import Networks, Objective
 from dualrl_plugins.objectives.budgets import Budgeted
@@ -22,14 +21,15 @@ if TYPE_CHECKING:
     from dualrl_agents.networks.agent import LearnerAgent
 
 MAX_STARTS = 4096
-RANDOM_SHARE = (0.5, 0.02)  # of the first actions online, and of those after a fifth of the run
 SOURCES = {"rewards": "rewards", "next_features": "next_observations", "costs": "costs"}  # in a Dataset
 
 
 class NetworkLearner:
     def __init__(self, agent: LearnerAgent, objective: Objective, replay: Replay) -> None:
         self.agent, self.policy = agent, agent.policy
-        self.objective = Budgeted(objective, agent.options.budgets) if agent.options.budgets else objective
+        options = agent.options
+        gains = options.price_rate, options.price_gain
+        self.objective = Budgeted(objective, options.budgets, *gains) if options.budgets else objective
         self.objective.setup(Networks(self.policy))
         self.objective.to(agent.device)
         required = self.objective.needs - self.objective.optional
@@ -62,7 +62,7 @@ class NetworkLearner:
 
     def explore(self, observations: Any) -> np.ndarray:
         """A new policy turns greedy early, and then never tries the actions that would correct its critic."""
-        agent, (first, last) = self.agent, RANDOM_SHARE
+        agent, (first, last) = self.agent, self.agent.options.random_share
         share = 0.0 if self.knows_log else max(first * (5 * agent._current_progress_remaining - 4), last)
         if self.problem.updates and agent.rng.random() >= share:
             self.problem.verify()
@@ -130,20 +130,12 @@ class NetworkLearner:
 
     @torch.inference_mode()
     def values(self, observations: Any) -> np.ndarray:
-        return in_chunks(
-            lambda rows: self._in_reward_units(self.objective.values(self._features(rows), None)),
-            observations,
-        )
+        return self._in_reward_units(self.objective.values(self._features(observations), None))
 
     @torch.inference_mode()
     def action_values(self, observations: Any, actions: np.ndarray) -> np.ndarray:
-        def read(rows: dict[str, Any]) -> np.ndarray:
-            taken = self.policy.actor.from_env(as_tensors(rows["actions"], self.agent.device))
-            return self._in_reward_units(
-                self.objective.action_values(self._features(rows["observations"]), taken[None])
-            )
-
-        return in_chunks(read, {"actions": actions, "observations": observations})
+        taken = self.policy.actor.from_env(as_tensors(actions, self.agent.device))
+        return self._in_reward_units(self.objective.action_values(self._features(observations), taken[None]))
 
     def _features(self, observations: Any) -> torch.Tensor:
         return self.policy.features(self.policy.tensors(observations))[None]

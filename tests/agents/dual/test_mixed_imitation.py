@@ -9,7 +9,7 @@ from dualrl_agents import ILQ
 from dualrl_plugins import Dataset
 from dualrl_plugins.data.replay import Replay
 from dualrl_plugins.nn.policies import MlpPolicy
-from dualrl_plugins.objectives.lookalikes import discounted_sums, lookalikes
+from dualrl_plugins.objectives.lookalikes import LookalikeRule, discounted_sums, lookalikes
 
 SMALL = {"policy_kwargs": {"net_arch": [16]}, "batch_size": 64, "learning_rate": 0.01, "seed": 0}
 ALIKE = {"mixing": "lookalikes"}
@@ -52,7 +52,7 @@ def test_lookalikes_are_the_stretches_that_go_on_as_the_expert_does():
     unlike = [gait(rng, shift=1.0), gait(rng, random_actions=True), gait(rng, 40, falls=True), gait(rng, 5)]
     others = Dataset.concatenate([gait(rng), *unlike])
     rows = [Replay(data, 1, torch.device("cpu")).data for data in (expert, others)]
-    found = lookalikes(*rows, MlpPolicy(Box(-9, 9, (8,)), ACTIONS))
+    found = lookalikes(*rows, MlpPolicy(Box(-9, 9, (8,)), ACTIONS), LookalikeRule(), 0.99)
     assert set(range(200)) <= set(found.tolist()) <= set(range(300))
 
 

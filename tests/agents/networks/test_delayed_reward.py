@@ -61,7 +61,7 @@ def assert_solved(agent, tolerance):
     ("cls", "settings"),
     [
         (DualV, {"alpha": 0.02}),
-        (DualQ, {"target_rate": 0.2}),
+        (DualQ, {}),
         (IQL, {"expectile": 0.97, "target_rate": 0.2, "inverse_temperature": 10.0, "return_range": 1.0}),
         (ReBRAC, {"target_rate": 0.2, "critic_penalty": 0.0}),
     ],

@@ -5,6 +5,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import TransformReward
+from scipy.signal import lfilter
 
 from dualrl_agents import ILQ, IQL, DualQ, DualV
 from dualrl_plugins import Dataset
@@ -141,3 +142,28 @@ def test_a_later_log_beyond_a_narrowed_range_is_refused(tmp_path):
     DualV("MlpPolicy", dataset=narrow, **SMALL).learn(1).save(tmp_path / "model")
     with pytest.raises(ValueError, match="well beyond"):
         DualV.load(tmp_path / "model", dataset=wide).learn(1)
+
+
+@pytest.mark.parametrize(("seen", "lasting"), [(True, 0.9), (False, 0.0), (False, 0.9)])
+def test_backups_outlast_what_the_observations_miss(seen, lasting):
+    mood = lfilter([np.sqrt(1 - lasting**2)], [1, -lasting], np.random.default_rng(4).normal(size=ROWS))
+    states = np.column_stack([STATES[:, 0], mood * seen])
+    ends = np.arange(ROWS) % 100 == 99
+    log = Dataset(states, CHOICES, np.sin(3 * mood) * seen + mood, np.roll(states, -1, 0), 0 * ends, ends)
+    steps = DualV("MlpPolicy", dataset=log).options.n_steps
+    # The mood's correlation, 0.9^lag, is lost in its standard errors after 15 to 25 steps.
+    assert steps == 1 if seen or not lasting else 10 < steps <= 30
+
+
+def test_beyond_the_logs_states_the_policy_still_follows_its_critics_and_the_log():
+    """Only the edge of the log takes action 0, so a policy that is left to extrapolate soon gives it up."""
+    states = np.random.default_rng(5).normal(size=(ROWS, 2))
+    far = 4 * states[:300]
+    gaps = []
+    for weight in (0.0, 0.25):
+        log = bandit(CHOICES, 1.0 * (CHOICES == (np.abs(states[:, 0]) < 1)), states)
+        agent = DualV("MlpPolicy", dataset=log, stray_weight=weight, **SMALL).learn(300)
+        worth = np.column_stack([agent.values(far, action) for action in (0, 1)])
+        gaps.append((worth.max(1) - (worth * agent.action_probabilities(far)).sum(1)).mean())
+    print(gaps)
+    assert gaps[1] < gaps[0]

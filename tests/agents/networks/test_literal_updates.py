@@ -49,7 +49,10 @@ BATCH = Batch(
 
 @torch.no_grad()
 def build(cls, actions=None, wrap=lambda objective: objective, **settings):
-    """π and μ are N(0, 1), or uniform. V(s) = s, and each critic is Q(s, a) = s + 2a, or s·a + c."""
+    """π and μ are N(0, 1), or uniform. V(s) = s, and each critic is Q(s, a) = s + 2a, or s·a + c.
+
+    A tied objective's continuous critics are A = Q - V = 2a.
+    """
     policy = MlpPolicy(Box(-9, 9, (1,)), actions or Box(-1, 1, (1,)), net_arch=[])
     objective = wrap(cls(cls.Settings(**settings), policy.actor, Progress(0.5, True, False)))
     objective.setup(Networks(policy))
@@ -57,6 +60,10 @@ def build(cls, actions=None, wrap=lambda objective: objective, **settings):
         parameter.zero_()
         if "weight" in name and not any(part in name for part in ("actor", "policy", "behaviour")):
             parameter += torch.arange(1, parameter[0].numel() + 1).view_as(parameter[0])
+    if hasattr(objective, "unit"):
+        objective.unit.fill_(1)
+        if actions is None:
+            objective.critics.net.weight_0[:, 0] = 0
     return objective
 
 
@@ -102,13 +109,15 @@ def test_dual_v():
     assert slope(losses.auxiliary, objective.critics.net.bias_0) == pytest.approx([0.5])
     assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([-(0.75 - 0.25) / 2])
     (by_weight,), (by_bias,) = (slope(losses.current, p) for p in objective.value.parameters())
-    assert by_weight > 0 and by_bias == pytest.approx(0)  # E[(1 - w)·s] and E[1 - w]
+    assert by_weight == pytest.approx(0.5) and by_bias == pytest.approx(0)  # 2α·E[(1 - w)·s] and 2α·E[1 - w]
+    # With χ² and no weight at 0, the critics cancel, and V follows its sampled errors (1.5, -2) alone.
+    assert slope(losses.current + losses.auxiliary, objective.value.net.bias_0) == pytest.approx([0.25])
     found = objective.metrics(statistics)["objective"].mean()
     assert found.item() == pytest.approx((1 - 1.5 + 1.25 + 2 - 0.75) / 2)  # V - γV' + y + y²/4
 
 
 def test_a_continuous_policy_climbs_as_far_as_the_critics_are_reliable():
-    objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, reach=2.0)
+    objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, reach=2.0, climb=3.0)
     objective.reliability.fill_(0.25)
     # The slope of 2 asks for more than the reach, 2·0.25. The weighted actions pull by 0.25.
     assert slope(run(objective)[0].auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.25 - 0.5])
@@ -141,7 +150,7 @@ def test_reverse_kl_climbs_towards_the_larger_weights():
 
 @pytest.mark.parametrize("extraction", ["auto", "reverse_kl"])
 def test_a_discrete_policy_moves_towards_the_logs_times_the_weights(extraction):
-    objective = build(DualV, Discrete(2), divergence=CHI2, alpha=1.0, extraction=extraction)
+    objective = build(DualV, Discrete(2), divergence=CHI2, alpha=1.0, extraction=extraction, stray_weight=0.0)
     losses, _ = run(objective, BATCH._replace(actions=torch.tensor([[0, 1]])))
     # The advantages are ±s/2, so the second action is wanted with the chance (1 + s/4)/2.
     wanted = torch.tensor([0.625, 0.75])
@@ -150,8 +159,10 @@ def test_a_discrete_policy_moves_towards_the_logs_times_the_weights(extraction):
 
 
 def test_tied_dual_q():
-    losses, _ = run(build(DualQ, divergence=CHI2, alpha=1.0, n_critics=1))
-    assert losses.current.item() == pytest.approx((0.25 + 1) / 2)
+    objective = build(DualQ, divergence=CHI2, alpha=1.0, n_critics=1, smoothing=0.25)
+    losses, _ = run(objective, BATCH._replace(noise=column(2, 1)))
+    # V rises by A at π's noisy actions, (1, 0.5), and by what the critics miss, (0.5, -1).
+    assert slope(losses.current + losses.auxiliary, objective.value.net.bias_0) == pytest.approx([-0.5])
 
 
 def test_free_dual_q_and_its_target():
@@ -177,7 +188,7 @@ def test_ilq():
 
 
 def test_costs_are_paid_out_of_rewards():
-    objective = build(IQL, wrap=lambda inner: Budgeted(inner, [0.0]))
+    objective = build(IQL, wrap=lambda inner: Budgeted(inner, [0.0], 0.0015, 0.5))
     objective.cost_units.fill_(2), objective.integral.log_value.fill_(0)
     # At a price of 1 the backups are (2.5 - 1, 0 - 2), for Q = (2, 1).
     assert run(objective)[0].current.item() == pytest.approx(0.5 + 2 * (0.25 + 9) / 2)
