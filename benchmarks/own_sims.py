@@ -1,4 +1,4 @@
-"""Small simulators that defaults may be chosen on. They have the methods that the suite's sims.py asks for."""
+"""Small simulators that defaults may be chosen on. They have the methods that sims.py asks for."""
 
 import numpy as np
 from gymnasium import spaces

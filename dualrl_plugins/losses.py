@@ -79,7 +79,7 @@ def beyond_spread(members: Tensor, standard_errors: Tensor) -> Tensor:
 
 
 def climb(slopes: Tensor, gain: Tensor, reach: Tensor, standard_errors: Tensor) -> Tensor:
-    """`gain` times as much of the members' mean slope as lies beyond their spread, and no longer than `reach`."""
+    """`gain` times as much of the members' mean slope as lies beyond their spread, up to `reach`."""
     mean = slopes.mean(0)
     length = mean.norm(dim=-1).clamp(min=1e-20)
     proven = (length - standard_errors * spread(slopes).norm(dim=-1)).clamp(min=0)

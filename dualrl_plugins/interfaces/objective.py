@@ -172,6 +172,10 @@ class Objective(nn.Module, ABC):
     ) -> tuple[Losses, Statistics]:
         """Losses of shape (runs,), and any tensors that `after_step` and `metrics` need."""
 
+    def paces(self) -> dict[nn.Module, Tensor]:
+        """Networks that learn at another share of the learning rate than 1, with each run's share."""
+        return {}
+
     def after_step(self, statistics: Statistics) -> None:
         """Move what gradients do not, such as targets and multipliers."""
 
@@ -226,6 +230,9 @@ class Wrapper(Objective):
         self.needs, self.optional = self.inner.needs, self.inner.optional
         for name in ("learning_rate", *HOST_SETTINGS):
             setattr(self, name, getattr(self.inner, name))
+
+    def paces(self) -> dict[nn.Module, Tensor]:
+        return self.inner.paces()
 
     def after_step(self, statistics: Statistics) -> None:
         self.inner.after_step(statistics)

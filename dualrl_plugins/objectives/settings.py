@@ -35,6 +35,7 @@ class EvidenceSettings(DivergenceSettings):
     prior_rows: float = 120_000.0
     faint_share: float = 0.06
     clone_decay: float = 0.03
+    value_pace: float = 0.3
     momentum: float = 0.5
 
     def __post_init__(self) -> None:
@@ -45,6 +46,7 @@ class EvidenceSettings(DivergenceSettings):
         for name in ("stray_weight", "prior_rows", "clone_decay"):
             check_number(name, getattr(self, name))
         check_number("faint_share", self.faint_share, open_low=True)
+        check_number("value_pace", self.value_pace, open_low=True)
         check_number("lift", self.lift, 1, open_low=True)
         check_number("alpha_share", self.alpha_share, open_low=True)
         check_number("min_support", self.min_support, 0, 1, open_low=True)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dualrl_plugins.interfaces.objective import Batch, Networks, Objective, Rewards, Statistics
 from dualrl_plugins.interfaces.solver import Losses
@@ -42,6 +42,7 @@ class TiedToLog(Objective):
     faint_share: Tensor
     clone_decay: Tensor
     reliability: Tensor
+    value_pace: Tensor
     unit: Tensor
 
     def idle_settings(self) -> set[str]:
@@ -68,6 +69,10 @@ class TiedToLog(Objective):
     def rescale(self, factor: float, shift: float) -> None:
         self.value.rescale(factor, shift)
         self.unit.mul_(factor)
+
+    def paces(self) -> dict[nn.Module, Tensor]:
+        """V's jitter is noise in all that the critics learn."""
+        return {self.value: self.value_pace}
 
     def current_alpha(self) -> Tensor:
         """α in the networks' units. Unless it is given, it grows without limit as the evidence vanishes."""
@@ -100,7 +105,7 @@ class TiedToLog(Objective):
         with torch.no_grad():
             weights = 1 + self.shortfall(batch, reading, alpha) / size
         current, through = value_losses(self, batch, values, successor, weights, size)
-        # This has a mean of 0 once the critics have caught up with V. Until then it keeps V from overshooting.
+        # This has a mean of 0 once the critics have caught up with V, and till then stops it overshooting.
         auxiliary = auxiliary + (errors.mean(0) * values).mean(-1)
 
         statistics = {"value": values.detach(), "successor": successor.detach(), "alpha": alpha}
@@ -126,7 +131,8 @@ class TiedToLog(Objective):
         # Smoothing keeps luck out of a network. Where there is none to keep out, it would only blur.
         prior = self.policy_interval * (self.prior_rows / rows).clamp(max=MAX_DECAY)
         smoothing = prior * (1 - self.reliability) * ((evidence.noise_share - 1) / self.faint_share).exp()
-        self.decay([*self.critics.net.layers[::2], *self.value.net.layers[:-2:2]], smoothing)
+        self.decay(self.critics.net.layers[::2], smoothing)
+        self.decay(self.value.net.layers[:-2:2], smoothing * self.value_pace)
         self.decay(self.behaviour.net.layers[::2], prior * self.clone_decay)
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:

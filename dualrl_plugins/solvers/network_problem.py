@@ -28,6 +28,12 @@ class NetworkProblem(DualProblem):
         self.modules = nn.ModuleDict({"extractor": extractor, "objective": objective})  # type: ignore[dict-item]
         self.trained = {name: p for name, p in self.modules.named_parameters() if p.requires_grad}
         self.optimiser = Adam(self.trained.values(), betas=(objective.momentum, 0.999))
+        self._paces = torch.ones_like(self.optimiser.flat)
+        for network, pace in objective.paces().items():
+            slowed = set(network.parameters())
+            for parameter, part in zip(self.trained.values(), self.optimiser.parts(self._paces), strict=True):
+                if parameter in slowed:
+                    part.view(len(pace), -1).copy_(pace)
         self.updates, self.value_span = 0, float("inf")
         self.rate: Tensor = objective.progress.learning_rate.view(-1)
         self.statistics: Statistics = {}
@@ -68,7 +74,7 @@ class NetworkProblem(DualProblem):
         return self.optimiser.gradients(loss.sum(), retain_graph=retain_graph)
 
     def apply(self, gradients: Sequence[Tensor]) -> None:
-        self.optimiser.step(gradients, self.rate)
+        self.optimiser.step(gradients, self.rate * self._paces)
         with torch.no_grad():
             self.objective.progress.updates.add_(1)
             self.objective.after_step(self._fresh)

@@ -37,7 +37,7 @@ class LearnerOptions(Options):
     """The most that the expected discounted total of each of the data's costs may be."""
     price_rate: float = 0.0015
     price_gain: float = 0.5
-    """On networks, the integral and proportional gains on a price's logarithm, per unit of relative excess."""
+    """The integral and proportional gains on a price's logarithm, per unit of relative excess."""
     random_share: tuple[float, float] = (0.5, 0.02)
     """The share of random actions at first, and after a fifth of the run, for networks that know no log."""
     learning_starts: int = 200

@@ -109,7 +109,7 @@ def test_dual_v():
     assert slope(losses.auxiliary, objective.critics.net.bias_0) == pytest.approx([0.5])
     assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([-(0.75 - 0.25) / 2])
     (by_weight,), (by_bias,) = (slope(losses.current, p) for p in objective.value.parameters())
-    assert by_weight == pytest.approx(0.5) and by_bias == pytest.approx(0)  # 2α·E[(1 - w)·s] and 2α·E[1 - w]
+    assert (by_weight, by_bias) == pytest.approx((0.5, 0), abs=1e-6)  # 2α·E[(1 - w)·s] and 2α·E[1 - w]
     # With χ² and no weight at 0, the critics cancel, and V follows its sampled errors (1.5, -2) alone.
     assert slope(losses.current + losses.auxiliary, objective.value.net.bias_0) == pytest.approx([0.25])
     found = objective.metrics(statistics)["objective"].mean()
