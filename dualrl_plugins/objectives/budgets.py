@@ -75,6 +75,7 @@ class Budgeted(Wrapper):
                 "With action masks, a budget needs a dataset in episodes, to know its start states' masks."
             )
         costs = batch.costs / self.cost_units[:, None]
+        self.progress.pressure.copy_(self._prices().sum(-1, keepdim=True))
         priced = batch._replace(rewards=batch.rewards - (costs * self._prices()[:, None]).sum(-1))
         losses, statistics = self.inner.losses(
             priced, through_successors=through_successors, train_policy=train_policy

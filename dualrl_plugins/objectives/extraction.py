@@ -14,6 +14,7 @@ from dualrl_plugins.objectives.settings import MAX_WEIGHT
 if TYPE_CHECKING:
     from dualrl_plugins.objectives.tied import TiedToLog
 
+MIN_NOISE_SHARE = 0.01
 MAX_STRAY = 2.0  # times the difference between two logged states
 
 
@@ -32,11 +33,16 @@ class Reading(NamedTuple):
     """What the outcome that tests the claim is measured from, and the factor on the difference."""
     gain: float = 1.0
     policy_loss: Any = None
+    emphasis: Any = 1.0
+    """Each row's weight in the critics' regression. It depends on the state alone, so it adds no bias."""
 
 
 class Extraction(ABC):
     weighting: Weighting
-    alpha_factor = 1.0
+
+    @abstractmethod
+    def alpha_factor(self, owner: TiedToLog) -> Tensor | float:
+        """What an automatic α is multiplied by."""
 
     @abstractmethod
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
@@ -50,8 +56,11 @@ class DiscreteExtraction(Extraction):
         self.weighting = Weighting(
             owner.settings.divergence, 2 * owner.actor.size / owner.settings.min_support
         )
-        # A seldom logged action needs a large ratio to take over, whichever the divergence.
-        self.alpha_factor = 1 / Weighting(owner.settings.divergence, owner.settings.lift).highest
+        self._lifting = Weighting(owner.settings.divergence, owner.settings.lift).highest
+
+    def alpha_factor(self, owner: TiedToLog) -> float:
+        """A seldom logged action needs a large ratio to take over, whichever the divergence."""
+        return 1 / self._lifting
 
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         critics: Any = owner.critics
@@ -66,7 +75,12 @@ class DiscreteExtraction(Extraction):
                 critics.sizes or [1]
             )
             usual = (every * habits).sum(-1)
-            reading = Reading(taken, weights, usual.mean(0) + gain, taken - usual, usual.mean(0))
+            # Or a few states with large advantages would take all of the critics' precision.
+            stakes = (every.mean(0).square() * habits).sum(-1) / owner.unit.square()
+            emphasis = 1 / (1 + owner.evenness * (1 - owner.evidence.noise_share) * stakes)
+            reading = Reading(
+                taken, weights, usual.mean(0) + gain, taken - usual, usual.mean(0), emphasis=emphasis
+            )
         if not train:
             return reading
         policy: Any = owner.actor.forward(batch.features, batch.masks, allow_bfloat16=True)
@@ -110,7 +124,7 @@ class DiscreteExtraction(Extraction):
         if owner.settings.alpha is None:  # a regression's error grows like this at the edge of its data
             alpha = alpha * remoteness(features, features if logged is None else logged)
         sizes = list(owner.critics.sizes or every.shape[-1:])  # type: ignore[arg-type]
-        margin = (owner.standard_errors * owner.evidence.noise_share)[..., None]
+        margin = (owner.standard_errors * owner.evidence.noise_share.square())[..., None]
         shares, shifts = [], []
         for values, usual in zip(every.split(sizes, -1), habits.split(sizes, -1), strict=True):
             supported = usual * (usual >= owner.min_support[..., None] * usual.amax(-1, keepdim=True))
@@ -134,6 +148,10 @@ class ContinuousExtraction(Extraction):
 
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
+
+    def alpha_factor(self, owner: TiedToLog) -> Tensor:
+        """The more certain the outcomes, the further they may lead."""
+        return owner.evidence.noise_share.clamp(min=MIN_NOISE_SHARE).sqrt()
 
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         taken, features = owner.advantages(batch.features, batch.actions), batch.features.detach()

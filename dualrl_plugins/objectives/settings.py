@@ -29,12 +29,13 @@ class EvidenceSettings(DivergenceSettings):
     alpha_share: float = 0.5
     lift: float = 25.0
     stray_weight: float = 0.25
-    reach: float = 10.0
+    reach: float = 1.0
     climb: float = 0.6
     min_support: float = 0.002
     prior_rows: float = 120_000.0
     faint_share: float = 0.06
     clone_decay: float = 0.03
+    evenness: float = 200.0
     value_pace: float = 0.3
     momentum: float = 0.5
 
@@ -43,7 +44,7 @@ class EvidenceSettings(DivergenceSettings):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
         for name in ("standard_errors", "significance", "reach", "climb"):
             check_number(name, getattr(self, name))
-        for name in ("stray_weight", "prior_rows", "clone_decay"):
+        for name in ("stray_weight", "prior_rows", "clone_decay", "evenness"):
             check_number(name, getattr(self, name))
         check_number("faint_share", self.faint_share, open_low=True)
         check_number("value_pace", self.value_pace, open_low=True)

@@ -42,12 +42,13 @@ class TiedToLog(Objective):
     faint_share: Tensor
     clone_decay: Tensor
     reliability: Tensor
+    evenness: Tensor
     value_pace: Tensor
     unit: Tensor
 
     def idle_settings(self) -> set[str]:
         discrete, settings = isinstance(self.actor, DiscreteActor), self.settings
-        idle = {"smoothing"} if discrete else {"min_support", "stray_weight", "lift"}
+        idle = {"smoothing"} if discrete else {"min_support", "stray_weight", "lift", "evenness"}
         if discrete or settings.extraction != "auto":
             idle |= {"reach", "climb"}
         return idle if settings.alpha is None else idle | {"alpha_share", "lift"}
@@ -78,8 +79,10 @@ class TiedToLog(Objective):
         """α in the networks' units. Unless it is given, it grows without limit as the evidence vanishes."""
         if self.settings.alpha is not None:
             return self.alpha / self.progress.value_unit
-        share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor)
-        return share * self.evidence.advantage_size / self.reliability.clamp(min=MIN_RELIABILITY)
+        share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor(self))
+        # Prices swell the advantages. If α swelled with them, no price could move the policy far enough.
+        size = self.evidence.advantage_size / (1 + self.progress.pressure)
+        return share * size / self.reliability.clamp(min=MIN_RELIABILITY)
 
     def advantages(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
         """Each member's A(s, a)."""
@@ -99,7 +102,7 @@ class TiedToLog(Objective):
         alpha, outcomes = self.current_alpha(), (batch.rewards + successor - values).detach()
         reading = self.extraction.read(self, batch, alpha, train_policy)
         errors, held_out = reading.taken - outcomes, self.evidence.held_out(batch.groups)
-        auxiliary = (errors.square() * (1 - held_out)).sum(0).mean(-1) / self.unit[:, 0]
+        auxiliary = (reading.emphasis * (errors.square() * (1 - held_out)).sum(0)).mean(-1) / self.unit[:, 0]
 
         size, errors = self.evidence.advantage_size, errors.detach()
         with torch.no_grad():

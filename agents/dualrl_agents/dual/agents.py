@@ -174,13 +174,7 @@ class DualV(DualAgent):
             raise ValueError("Dual-V* has no policy in its objective, so no entropy. Use DualQ.")
 
     def _network_learner(self) -> NetworkLearner:
-        options = self.options
-        if options.tied is None:
-            # A budget can need a narrower Gaussian than any step that the evidence allows would give.
-            free = (
-                options.budgets and isinstance(self.action_space, Box) and options.extraction != "reverse_kl"
-            )
-            self.settle(tied=not free)
+        self.settle(tied=self.options.tied is not False)
         (objective,) = self._objectives(dual_v.DualV if self.options.tied else FreeDualV)
         return NetworkLearner(self, objective, self.replay)
 

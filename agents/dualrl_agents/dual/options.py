@@ -42,6 +42,8 @@ class NetworkTuning:
     """The share of the critics' fullest weight decay that the clone of the log gets."""
     smoothing: float | None = None
     """The noise on the continuous actions that a tied Dual-Q* backs up, as a share of π's own."""
+    evenness: float | None = None
+    """How much less discrete critics attend to states with large advantages, where outcomes are certain."""
     value_pace: float | None = None
     """The share of the learning rate at which a tied agent's V learns."""
     momentum: float | None = None
