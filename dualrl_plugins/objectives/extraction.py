@@ -14,7 +14,6 @@ from dualrl_plugins.objectives.settings import MAX_WEIGHT
 if TYPE_CHECKING:
     from dualrl_plugins.objectives.tied import TiedToLog
 
-MIN_NOISE_SHARE = 0.01
 MAX_STRAY = 2.0  # times the difference between two logged states
 
 
@@ -39,10 +38,7 @@ class Reading(NamedTuple):
 
 class Extraction(ABC):
     weighting: Weighting
-
-    @abstractmethod
-    def alpha_factor(self, owner: TiedToLog) -> Tensor | float:
-        """What an automatic α is multiplied by."""
+    alpha_factor = 1.0
 
     @abstractmethod
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
@@ -56,11 +52,8 @@ class DiscreteExtraction(Extraction):
         self.weighting = Weighting(
             owner.settings.divergence, 2 * owner.actor.size / owner.settings.min_support
         )
-        self._lifting = Weighting(owner.settings.divergence, owner.settings.lift).highest
-
-    def alpha_factor(self, owner: TiedToLog) -> float:
-        """A seldom logged action needs a large ratio to take over, whichever the divergence."""
-        return 1 / self._lifting
+        # A seldom logged action needs a large ratio to take over, whichever the divergence.
+        self.alpha_factor = 1 / Weighting(owner.settings.divergence, owner.settings.lift).highest
 
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         critics: Any = owner.critics
@@ -148,10 +141,6 @@ class ContinuousExtraction(Extraction):
 
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
-
-    def alpha_factor(self, owner: TiedToLog) -> Tensor:
-        """The more certain the outcomes, the further they may lead."""
-        return owner.evidence.noise_share.clamp(min=MIN_NOISE_SHARE).sqrt()
 
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         taken, features = owner.advantages(batch.features, batch.actions), batch.features.detach()

@@ -79,7 +79,7 @@ class TiedToLog(Objective):
         """α in the networks' units. Unless it is given, it grows without limit as the evidence vanishes."""
         if self.settings.alpha is not None:
             return self.alpha / self.progress.value_unit
-        share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor(self))
+        share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor)
         # Prices swell the advantages. If α swelled with them, no price could move the policy far enough.
         size = self.evidence.advantage_size / (1 + self.progress.pressure)
         return share * size / self.reliability.clamp(min=MIN_RELIABILITY)

@@ -19,10 +19,11 @@ from dualrl_plugins.objectives import dual_q, dual_v
 from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.lookalikes import LookalikeRule
 from dualrl_plugins.objectives.saddle import ContinuousSaddle, DiscreteSaddle
-from dualrl_plugins.solvers.hidden_state import hidden_steps
+from dualrl_plugins.solvers.log_traits import exploring_share, hidden_steps
 from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
 from dualrl_plugins.tabular.ties import EvidenceRule
 
+MIN_EXPLORING_SHARE = 0.25
 EVIDENCE = tuple(field.name for field in dataclasses.fields(EvidenceRule))
 LOOKALIKES = tuple(field.name for field in dataclasses.fields(LookalikeRule))
 FOR_NETWORKS = (
@@ -174,9 +175,21 @@ class DualV(DualAgent):
             raise ValueError("Dual-V* has no policy in its objective, so no entropy. Use DualQ.")
 
     def _network_learner(self) -> NetworkLearner:
-        self.settle(tied=self.options.tied is not False)
+        if self.options.tied is None:
+            self.settle(tied=not self._budget_needs_freedom())
         (objective,) = self._objectives(dual_v.DualV if self.options.tied else FreeDualV)
         return NetworkLearner(self, objective, self.replay)
+
+    def _budget_needs_freedom(self) -> bool:
+        """A tied Gaussian spends a budget poorly, but only data that explores can hold a free one in check."""
+        options, spaces = self.options, (self.observation_space, self.action_space)
+        if (
+            not options.budgets
+            or not isinstance(self.action_space, Box)
+            or options.extraction == "reverse_kl"
+        ):
+            return False
+        return self.dataset is None or exploring_share(self.dataset, *spaces) > MIN_EXPLORING_SHARE
 
 
 class DualQ(DualAgent):

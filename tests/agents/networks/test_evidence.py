@@ -161,7 +161,7 @@ def test_beyond_the_logs_states_the_policy_still_follows_its_critics_and_the_log
     far = 4 * states[:300]
     gaps = []
     for weight in (0.0, 0.25):
-        log = bandit(CHOICES, 1.0 * (CHOICES == (np.abs(states[:, 0]) < 1)), states)
+        log = bandit(CHOICES, 1.0 * ((np.abs(states[:, 0]) < 1) == CHOICES), states)
         agent = DualV("MlpPolicy", dataset=log, stray_weight=weight, **SMALL).learn(300)
         worth = np.column_stack([agent.values(far, action) for action in (0, 1)])
         gaps.append((worth.max(1) - (worth * agent.action_probabilities(far)).sum(1)).mean())

@@ -1,4 +1,4 @@
-"""For how many steps a log's rewards go on showing something that its observations miss."""
+"""What a quick regression shows of a log, before any learning. Defaults follow it."""
 
 from typing import Any
 
@@ -25,8 +25,7 @@ def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) ->
     """
     if log.rewards is None or log.n_episodes < 2 or flatdim(observation_space) > MAX_COLUMNS:
         return 0
-    starts = np.linspace(0, max(len(log) - STRETCH_ROWS, 0), STRETCHES).astype(int)
-    rows = np.unique((starts[:, None] + np.arange(STRETCH_ROWS)).clip(max=len(log) - 1))
+    rows = _stretches(len(log))
     rewards = torch.tensor(log.rewards[rows].clip(*reward_range(log.rewards[rows]))).double()
     inputs = _inputs(rows, (observation_space, log.observations), (action_space, log.actions))
     episodes = torch.tensor(np.searchsorted(log.episode_ends, rows))
@@ -44,6 +43,21 @@ def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) ->
         ):
             return lag - 1
     return MAX_STEPS - 1
+
+
+def exploring_share(log: Dataset, observation_space: Space, action_space: Space) -> float:
+    """The share of the actions' variance that the observations leave unexplained."""
+    if flatdim(observation_space) > MAX_COLUMNS:
+        return 0.0
+    rows = _stretches(len(log))
+    actions = _inputs(rows, (action_space, log.actions)).double()
+    return float(_unexplained(_inputs(rows, (observation_space, log.observations)), actions).square().mean())
+
+
+def _stretches(count: int) -> np.ndarray:
+    """Runs of consecutive rows, from all over the log."""
+    starts = np.linspace(0, max(count - STRETCH_ROWS, 0), STRETCHES).astype(int)
+    return np.unique((starts[:, None] + np.arange(STRETCH_ROWS)).clip(max=count - 1))
 
 
 def _inputs(rows: np.ndarray, *fields: tuple[Space, Any]) -> Tensor:
