@@ -181,7 +181,7 @@ class DualV(DualAgent):
         return NetworkLearner(self, objective, self.replay)
 
     def _budget_needs_freedom(self) -> bool:
-        """A tied Gaussian spends a budget poorly, but only data that explores can hold a free one in check."""
+        """A tied Gaussian spends a budget poorly, but only a log that explores can check a free one."""
         options, spaces = self.options, (self.observation_space, self.action_space)
         if (
             not options.budgets

@@ -165,5 +165,4 @@ def test_beyond_the_logs_states_the_policy_still_follows_its_critics_and_the_log
         agent = DualV("MlpPolicy", dataset=log, stray_weight=weight, **SMALL).learn(300)
         worth = np.column_stack([agent.values(far, action) for action in (0, 1)])
         gaps.append((worth.max(1) - (worth * agent.action_probabilities(far)).sum(1)).mean())
-    print(gaps)
     assert gaps[1] < gaps[0]
