@@ -71,6 +71,7 @@ class DiscreteExtraction(Extraction):
             # Or a few states with large advantages would take all of the critics' precision.
             stakes = (every.mean(0).square() * habits).sum(-1) / owner.unit.square()
             emphasis = 1 / (1 + owner.evenness * (1 - owner.evidence.noise_share) * stakes)
+            emphasis = emphasis / emphasis.mean(-1, keepdim=True)
             reading = Reading(
                 taken, weights, usual.mean(0) + gain, taken - usual, usual.mean(0), emphasis=emphasis
             )
