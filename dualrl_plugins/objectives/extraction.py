@@ -40,6 +40,10 @@ class Extraction(ABC):
     weighting: Weighting
     alpha_factor = 1.0
 
+    def doubt(self, owner: TiedToLog, discount: Tensor) -> Tensor | float:
+        """The share of the critics' reliability that π does not act on."""
+        return 0.0
+
     @abstractmethod
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         """Weights, claims and a policy loss are due only to `train` π."""
@@ -143,6 +147,13 @@ class ContinuousExtraction(Extraction):
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
 
+    def doubt(self, owner: TiedToLog, discount: Tensor) -> Tensor:
+        """Critics faithfully learn V's slopes, false ones too, and any of them moves a continuous action.
+
+        V's errors show as outcomes that the action does not explain. A step that ends has none.
+        """
+        return owner.evidence.noise_share * discount
+
     def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
         taken, features = owner.advantages(batch.features, batch.actions), batch.features.detach()
         if not train:
@@ -157,7 +168,7 @@ class ContinuousExtraction(Extraction):
             claims = (taken - owner.advantages(features, behaviour.choice(batch.noise))) / math.sqrt(2)
             width = behaviour.log_std.exp()
             step = climb(
-                slopes * width, owner.climb / alpha, owner.reach * owner.reliability, owner.standard_errors
+                slopes * width, owner.climb / alpha, owner.reach * owner.confidence, owner.standard_errors
             )
             pull = width * step * (-2 * policy.log_std).exp()
         if owner.settings.extraction == "reverse_kl":

@@ -17,7 +17,7 @@ from dualrl_plugins.objectives.extraction import ContinuousExtraction, DiscreteE
 from dualrl_plugins.objectives.settings import EvidenceSettings
 from dualrl_plugins.objectives.values import successor_values, value_losses
 
-MIN_RELIABILITY, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 4.0
+MIN_CONFIDENCE, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 4.0
 
 
 class TiedToLog(Objective):
@@ -44,6 +44,8 @@ class TiedToLog(Objective):
     reliability: Tensor
     evenness: Tensor
     value_pace: Tensor
+    confidence: Tensor
+    """As much of the reliability as the policy acts on."""
     unit: Tensor
 
     def idle_settings(self) -> set[str]:
@@ -58,6 +60,7 @@ class TiedToLog(Objective):
         self.value, self.behaviour = make.value(), make.actor()
         self.critics, self.evidence = make.critic(count, dueling=True, narrow=True), Evidence(count)
         self.register_buffer("reliability", torch.zeros(1, 1))
+        self.register_buffer("confidence", torch.zeros(1, 1))
         self.register_buffer("unit", torch.full((1, 1), 0.1))
         self.extraction = (
             DiscreteExtraction if isinstance(self.actor, DiscreteActor) else ContinuousExtraction
@@ -82,7 +85,7 @@ class TiedToLog(Objective):
         share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor)
         # Prices swell the advantages. If α swelled with them, no price could move the policy far enough.
         size = self.evidence.advantage_size / (1 + self.progress.pressure)
-        return share * size / self.reliability.clamp(min=MIN_RELIABILITY)
+        return share * size / self.confidence.clamp(min=MIN_CONFIDENCE)
 
     def advantages(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
         """Each member's A(s, a)."""
@@ -120,6 +123,7 @@ class TiedToLog(Objective):
                 "weights": reading.weights,
                 "outcome_size": outcomes.square().mean(-1, keepdim=True).sqrt(),
                 "evidence": self.evidence.measure(reading.claims, errors, surprises, held_out),
+                "discount": batch.discounts.mean(-1, keepdim=True),
                 "policy_loss": reading.policy_loss,
             }
         return Losses(current, through, auxiliary), statistics
@@ -130,6 +134,7 @@ class TiedToLog(Objective):
         rows, evidence = self.progress.rows, self.evidence
         evidence.record(statistics["evidence"])
         self.reliability.copy_(evidence.reliability(rows, statistics["value"].shape[-1], self.significance))
+        self.confidence.copy_(self.reliability * (1 - self.extraction.doubt(self, statistics["discount"])))
         self.unit.lerp_(statistics["outcome_size"].clamp(min=MIN_UNIT), 1 / MEMORY)
         # Smoothing keeps luck out of a network. Where there is none to keep out, it would only blur.
         prior = self.policy_interval * (self.prior_rows / rows).clamp(max=MAX_DECAY)

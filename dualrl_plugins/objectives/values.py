@@ -13,7 +13,7 @@ def successor_values(owner: Any, batch: Batch, with_gradient: bool) -> Tensor:
     """γV(s'). Held under the best possible return, errors cannot feed on themselves."""
     with torch.set_grad_enabled(with_gradient):
         following = owner.value(batch.next_features)
-        bounded = not (with_gradient or getattr(owner.settings, "entropy", 0))  # which adds to returns
+        bounded = not (with_gradient or getattr(owner.settings, "entropy", None))  # which adds to returns
         return batch.discounts * (following.minimum(owner.progress.max_value) if bounded else following)
 
 

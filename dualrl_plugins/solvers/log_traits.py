@@ -63,7 +63,10 @@ def _stretches(count: int) -> np.ndarray:
 def _inputs(rows: np.ndarray, *fields: tuple[Space, Any]) -> Tensor:
     columns: list[Tensor] = []
     for space, field in fields:
-        scaler, values = make_scaler(space), as_tensors(map_leaves(lambda leaf: leaf[rows], field), "cpu")
+        scaler, values = (
+            make_scaler(space),
+            as_tensors(map_leaves(lambda leaf: leaf[rows], field), torch.device("cpu")),
+        )
         scaler.fit(values)
         map_leaves(lambda leaf: columns.append(leaf.flatten(1)), scaler(values))
     joined = torch.cat(columns, 1)

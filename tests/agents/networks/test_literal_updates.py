@@ -118,7 +118,7 @@ def test_dual_v():
 
 def test_a_continuous_policy_climbs_as_far_as_the_critics_are_reliable():
     objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, reach=2.0, climb=3.0)
-    objective.reliability.fill_(0.25)
+    objective.confidence.fill_(0.25)
     # The slope of 2 asks for more than the reach, 2·0.25. The weighted actions pull by 0.25.
     assert slope(run(objective)[0].auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.25 - 0.5])
 
