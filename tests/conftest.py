@@ -14,14 +14,6 @@ settings.load_profile("seeded")
 gc.set_threshold(2000, 10, 1000)  # full collections, which search all of torch, come seldom
 
 
-def pytest_collection_finish():
-    gc.freeze()  # so that a test that collects garbage does not search all that was imported
-
-
-def pytest_sessionfinish():
-    gc.unfreeze()
-
-
 @pytest.fixture(autouse=True)
 def private_wandb_folders(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp() / "wandb-home"
