@@ -156,7 +156,6 @@ def test_backups_outlast_what_the_observations_miss(seen, lasting):
 
 
 def test_beyond_the_logs_states_the_policy_still_follows_its_critics_and_the_log():
-    """Only the edge of the log takes action 0, so a policy that is left to extrapolate soon gives it up."""
     states = np.random.default_rng(5).normal(size=(ROWS, 2))
     far = 4 * states[:300]
     gaps = []
@@ -166,3 +165,21 @@ def test_beyond_the_logs_states_the_policy_still_follows_its_critics_and_the_log
         worth = np.column_stack([agent.values(far, action) for action in (0, 1)])
         gaps.append((worth.max(1) - (worth * agent.action_probabilities(far)).sum(1)).mean())
     assert gaps[1] < gaps[0]
+
+
+def test_v_takes_steps_of_its_own_size():
+    agent = DualV("MlpPolicy", dataset=bandit(CHOICES, 1.0 * CHOICES), value_pace=0.25, **SMALL)
+    objective = agent.learner.objective
+    biases = objective.value.net.bias_1, objective.critics.net.bias_1
+    before = [bias.clone() for bias in biases]
+    agent.learn(1)
+    # Adam's first step is as long as its rate.
+    moved = [(bias - old).abs().max().item() for bias, old in zip(biases, before, strict=True)]
+    assert moved == pytest.approx([0.0025, 0.01], rel=0.01)
+
+
+@pytest.mark.parametrize(("noise", "tied"), [(0.05, True), (0.5, False)])
+def test_a_budget_frees_the_policy_only_where_the_log_explores(noise, tied):
+    forces = STATES[:, :1] / 2 + noise * FORCES
+    log = bandit(forces, forces[:, 0], costs=forces[:, 0] ** 2, initial_observations=STATES)
+    assert DualV("MlpPolicy", dataset=log, budget=0.1).options.tied == tied

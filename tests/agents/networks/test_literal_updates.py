@@ -123,6 +123,25 @@ def test_a_continuous_policy_climbs_as_far_as_the_critics_are_reliable():
     assert slope(run(objective)[0].auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.25 - 0.5])
 
 
+@pytest.mark.parametrize(("actions", "expected"), [(None, 1 - 0.75 * 0.25), (Discrete(2), 1)])
+def test_a_continuous_policy_doubts_what_comes_through_v(actions, expected):
+    objective = build(DualV, actions, divergence=CHI2, n_critics=1)
+    batch = BATCH if actions is None else BATCH._replace(actions=torch.tensor([[0, 1]]))
+    means = torch.tensor([[1.0, 1, 1, 1, 3]])  # claims of size 1 beside errors of variance 3
+    objective.evidence.means.copy_(means)
+    statistics = run(objective, batch)[1] | {"evidence": means}
+    with torch.no_grad():
+        objective.after_step(statistics)
+    assert objective.confidence.item() == pytest.approx(expected)
+
+
+def test_prices_do_not_swell_an_automatic_alpha():
+    objective = build(DualV, wrap=lambda inner: Budgeted(inner, [0.0], 0.0015, 0.5), divergence=CHI2)
+    objective.cost_units.fill_(2), objective.integral.log_value.fill_(math.log(3))
+    before = objective.current_alpha().item()
+    assert run(objective)[1]["alpha"].item() == pytest.approx(before / 4)
+
+
 def test_an_advantage_counts_only_beyond_the_members_spread():
     members = torch.tensor([[1.0, -1, -0.5], [2, -2, 0.5], [3, -3, 1.5]])
     assert beyond_spread(members, torch.ones(1)).tolist() == pytest.approx([1, -1, 0])
