@@ -63,6 +63,9 @@ class Budgeted(Wrapper):
         """A proportional-integral controller: the integral alone would circle, since C lags behind π."""
         return self.integral.value * (self._price_gain * self._excess().clamp(-1, 1)).exp()
 
+    def _announce_prices(self) -> None:
+        self.progress.pressure.copy_(self._prices().sum(-1, keepdim=True))
+
     @torch.no_grad()
     def _policy_costs(self, features: Tensor, masks: Tensor | None, noise: Tensor) -> Tensor:
         return self.costs(features, self.actor.forward(features, masks, allow_bfloat16=True).choice(noise))
@@ -75,7 +78,7 @@ class Budgeted(Wrapper):
                 "With action masks, a budget needs a dataset in episodes, to know its start states' masks."
             )
         costs = batch.costs / self.cost_units[:, None]
-        self.progress.pressure.copy_(self._prices().sum(-1, keepdim=True))
+        self._announce_prices()
         priced = batch._replace(rewards=batch.rewards - (costs * self._prices()[:, None]).sum(-1))
         losses, statistics = self.inner.losses(
             priced, through_successors=through_successors, train_policy=train_policy
@@ -100,6 +103,7 @@ class Budgeted(Wrapper):
         return self._prices() * self.progress.value_unit / self.cost_units * binds
 
     def current_alpha(self) -> Tensor:
+        self._announce_prices()
         return self.inner.current_alpha()  # type: ignore[operator]
 
     def finish(self) -> None:

@@ -16,7 +16,7 @@ MAX_REFERENCES, CHUNK = 2000, 2048
 NEIGHBOURS = 10  # a demonstrated step is compared only with those at least this many steps away
 CLOSE_SHARE = 0.01
 PADDING_STEPS = 12  # steps of no likeness added to each future, since a short one can be alike by luck
-MIN_PADDING, MAX_PADDING_SHARE = 2, 1 / 8  # the share is of a demonstration's length
+MIN_PADDING, MAX_PADDING_SHARE = 2, 1 / 8  # the share is of a demonstration's length, and of the horizon
 MAX_FOR_FEW = 5000
 
 
@@ -99,7 +99,9 @@ def lookalikes(
     terms = torch.column_stack([scores, 1 + failed * gamma / (1 - gamma)])
     sums = discounted_sums(terms, gamma * _leads_to_next_row(others))
     length = len(expert.actions) / max(int((expert.terminations | expert.truncations).sum()), 1)
-    padding = min(PADDING_STEPS, max(MAX_PADDING_SHARE * length, MIN_PADDING))
+    padding = min(
+        PADDING_STEPS, max(MAX_PADDING_SHARE * length, MIN_PADDING), MAX_PADDING_SHARE / (1 - gamma)
+    )
     future, own = sums[:, :2] / (sums[:, 2:] + padding), likeness.among_demonstrations
     alike = (future >= rule.min_likeness * own).all(1).nonzero()[:, 0]
     most = max(round(rule.lookalike_ratio * len(expert.actions)), MAX_FOR_FEW)

@@ -53,6 +53,10 @@ class TiedToLog(Objective):
         idle = {"smoothing"} if discrete else {"min_support", "stray_weight", "lift", "evenness"}
         if discrete or settings.extraction != "auto":
             idle |= {"reach", "climb"}
+        if self.progress.follows_flow:
+            idle |= {"lift"}
+        if settings.n_critics == 1:
+            idle |= {"significance", "faint_share", "standard_errors"}
         return idle if settings.alpha is None else idle | {"alpha_share", "lift"}
 
     def setup(self, make: Networks) -> None:

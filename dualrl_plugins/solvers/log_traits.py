@@ -29,7 +29,7 @@ def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) ->
     rewards = torch.tensor(log.rewards[rows].clip(*reward_range(log.rewards[rows]))).double()
     inputs = _inputs(rows, (observation_space, log.observations), (action_space, log.actions))
     episodes = torch.tensor(np.searchsorted(log.episode_ends, rows))
-    errors = _unexplained(inputs, (rewards - rewards.mean()) / rewards.std().clamp(min=1e-30))
+    errors, _ = _regress(inputs, (rewards - rewards.mean()) / rewards.std().clamp(min=1e-30))
 
     probes = slice(None, None, len(rows) // PROBES + 1)
     distances = torch.cdist(inputs[probes], inputs).masked_fill_(episodes[probes, None] == episodes, np.inf)
@@ -51,7 +51,8 @@ def exploring_share(log: Dataset, observation_space: Space, action_space: Space)
         return 0.0
     rows = _stretches(len(log))
     actions = _inputs(rows, (action_space, log.actions)).double()
-    return float(_unexplained(_inputs(rows, (observation_space, log.observations)), actions).square().mean())
+    errors, freedom = _regress(_inputs(rows, (observation_space, log.observations)), actions)
+    return float(errors.square().mean()) / freedom**2  # generalised cross-validation
 
 
 def _stretches(count: int) -> np.ndarray:
@@ -73,10 +74,12 @@ def _inputs(rows: np.ndarray, *fields: tuple[Space, Any]) -> Tensor:
     return joined[:, joined.std(0) > 0]
 
 
-def _unexplained(inputs: Tensor, targets: Tensor) -> Tensor:
-    """The errors of a ridge regression on `inputs` and on random ReLU features of them."""
+def _regress(inputs: Tensor, targets: Tensor) -> tuple[Tensor, float]:
+    """A ridge regression on random ReLU features: its errors, and the share of the rows' freedom it left."""
     extended = torch.column_stack([inputs, torch.ones(len(inputs))])
     directions = torch.randn(extended.shape[1], BENDS, generator=torch.Generator().manual_seed(0))
     features = torch.cat([extended, (extended @ directions / extended.shape[1] ** 0.5).relu()], 1).double()
     gram = features.T @ features + torch.eye(features.shape[1])
-    return targets - features @ torch.linalg.solve(gram, features.T @ targets)
+    inverse = gram.inverse()
+    used = len(gram) - float(inverse.trace())
+    return targets - features @ (inverse @ (features.T @ targets)), 1 - used / len(inputs)

@@ -115,7 +115,7 @@ class DualAgent(LearnerAgent):
             defaults["reference_share"] = 1.0
         if options.tied and continuous:
             defaults["standard_errors"] = 0.5
-        if options.tied and options.n_steps is None and options.alpha == "auto" and self.dataset is not None:
+        if self.dataset is not None and options.n_steps is None and self._may_span_steps:
             # A backup must outlast whatever the observations miss, or it takes that as forgotten.
             defaults["n_steps"] = 1 + hidden_steps(self.dataset, self.observation_space, self.action_space)
         chosen = defaults | chosen | {"divergence": self.divergence}
@@ -134,6 +134,11 @@ class DualAgent(LearnerAgent):
         options.refuse(*idle, because=f"on {type(self).__name__} with these actions and settings")
         self.settle(**{name: used[name] for name in TUNING if name in used})
         return built
+
+    @property
+    def _may_span_steps(self) -> bool:
+        """A numeric α asks for the tutorial's backup, and a budget for the policy's costs, not the log's."""
+        return bool(self.options.tied) and self.options.alpha == "auto" and not self.options.budgets
 
     def _policy_defaults(self) -> dict[str, Any]:
         """Networks as wide as the spaces call for, since narrow ones make several times the updates."""

@@ -31,12 +31,14 @@ class ImitationNetworks(NetworkLearner):
             field.name: getattr(agent.options, field.name) for field in dataclasses.fields(LookalikeRule)
         }
         rule = LookalikeRule(**{name: value for name, value in given.items() if value is not None})
-        agent.settle(**vars(rule))
         if agent.options.mixing == "auto":
             # Where the other data is sparse, a reward would learn the demonstrations by heart.
             close = passes_close(demonstrations.data, self._others.data, self.policy, rule)
             agent.settle(mixing="mixture" if close else "lookalikes")
-        if agent.options.mixing == "lookalikes":
+        if agent.options.mixing == "mixture":
+            agent.options.refuse("min_likeness", "lookalike_ratio", because='where mixing is "mixture"')
+        else:
+            agent.settle(min_likeness=rule.min_likeness, lookalike_ratio=rule.lookalike_ratio)
             self._add_lookalikes(demonstrations, rule)
 
     def _add_lookalikes(self, demonstrations: Replay, rule: LookalikeRule) -> None:

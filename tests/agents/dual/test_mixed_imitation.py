@@ -54,6 +54,7 @@ def test_lookalikes_are_the_stretches_that_go_on_as_the_expert_does():
     rows = [Replay(data, 1, torch.device("cpu")).data for data in (expert, others)]
     found = lookalikes(*rows, MlpPolicy(Box(-9, 9, (8,)), ACTIONS), LookalikeRule(), 0.99)
     assert set(range(200)) <= set(found.tolist()) <= set(range(300))
+    assert len(lookalikes(*rows, MlpPolicy(Box(-9, 9, (8,)), ACTIONS), LookalikeRule(), 0.9)) > 200
 
 
 def test_short_episodes_can_be_lookalikes_and_shuffled_rows_are_reported():

@@ -152,6 +152,8 @@ def test_backups_outlast_what_the_observations_miss(seen, lasting):
     log = Dataset(states, CHOICES, np.sin(3 * mood) * seen + mood, np.roll(states, -1, 0), 0 * ends, ends)
     steps = DualV("MlpPolicy", dataset=log).options.n_steps
     # The mood's correlation, 0.9^lag, is lost in its standard errors after 15 to 25 steps.
+    costly = Dataset(states, CHOICES, log.rewards, log.next_observations, 0 * ends, ends, costs=1.0 * CHOICES)
+    assert DualV("MlpPolicy", dataset=costly, budget=9).options.n_steps == 1
     assert steps == 1 if seen or not lasting else 10 < steps <= 30
 
 

@@ -138,7 +138,7 @@ def test_a_continuous_policy_doubts_what_comes_through_v(actions, expected):
 def test_prices_do_not_swell_an_automatic_alpha():
     objective = build(DualV, wrap=lambda inner: Budgeted(inner, [0.0], 0.0015, 0.5), divergence=CHI2)
     objective.cost_units.fill_(2), objective.integral.log_value.fill_(math.log(3))
-    before = objective.current_alpha().item()
+    before = objective.inner.current_alpha().item()
     assert run(objective)[1]["alpha"].item() == pytest.approx(before / 4)
 
 
