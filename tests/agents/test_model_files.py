@@ -150,7 +150,8 @@ def test_a_setting_with_no_effect_is_refused_unless_a_file_holds_it(settings, id
         CDPO("TabularPolicy", "FrozenLake-v1", **settings | idle)
     with pytest.raises(ValueError, match=f"{name} has no effect"):
         CDPO.load(saved(agent), **idle)
-    assert CDPO.load(edited(agent, lambda file: file["settings"].update(idle))).options == agent.options
+    loaded = CDPO.load(edited(agent, lambda file: file["settings"].update(idle)))
+    assert repr(loaded.options) == repr(agent.options)  # parts are equal only to themselves
 
 
 def test_stated_bounds_are_compared():
