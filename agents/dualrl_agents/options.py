@@ -58,6 +58,10 @@ class Options:
         """Whether `check_choice` has passed the setting, so that it is no free-form text."""
         return name in vars(self).get("_choices", ())
 
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of these settings that are not None."""
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
     def refuse(self, *names: str, because: str) -> None:
         """Raise an error if any of these settings, which would have no effect, differs from its default."""
         for field in dataclasses.fields(self):

@@ -14,8 +14,19 @@ def check_fields(settings: Any) -> None:
             object.__setattr__(settings, field.name, check(field.name, getattr(settings, field.name)))
 
 
+class TrainsByRows:
+    """Settings whose number of updates follows the rows, within bounds."""
+
+    rows_per_update: int
+    min_updates: int
+    max_updates: int
+
+    def updates(self, rows: int) -> int:
+        return min(max(rows // self.rows_per_update, self.min_updates), self.max_updates)
+
+
 @dataclass(frozen=True, kw_only=True)
-class EstimatorSettings:
+class EstimatorSettings(TrainsByRows):
     # What is read
     max_rows: int = 200_000
     """In whole episodes. Networks this small learn no more from more."""
@@ -132,6 +143,3 @@ class EstimatorSettings:
     def for_noise(self, unexplained: float) -> EstimatorSettings:
         ratio = min(max(unexplained / max(1 - unexplained, 1e-9), 1.0), self.max_noise)
         return replace(self, weight_decay=self.weight_decay * ratio, ratio_ridge=self.ratio_ridge * ratio)
-
-    def updates(self, rows: int) -> int:
-        return min(max(rows // self.rows_per_update, self.min_updates), self.max_updates)

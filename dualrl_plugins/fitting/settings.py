@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from dualrl_plugins.evaluation.settings import EstimatorSettings, check_fields
+from dualrl_plugins.evaluation.settings import EstimatorSettings, TrainsByRows, check_fields
 
 
 @dataclass(frozen=True, kw_only=True)
-class FitSettings:
+class FitSettings(TrainsByRows):
     estimator: EstimatorSettings = field(default_factory=EstimatorSettings)
     rows_per_update: int = 4
     """Of the training rows, for a candidate's number of updates, within the next two."""
@@ -21,6 +21,3 @@ class FitSettings:
 
     def __post_init__(self) -> None:
         check_fields(self)
-
-    def updates(self, rows: int) -> int:
-        return min(max(rows // self.rows_per_update, self.min_updates), self.max_updates)

@@ -83,8 +83,15 @@ class Progress(nn.Module):
     def __init__(self, gamma: float, online: bool, follows_flow: bool) -> None:
         super().__init__()
         self.gamma, self.online, self.follows_flow = gamma, online, follows_flow
-        starts = {"value_unit": 1.0, "max_value": math.inf, "learning_rate": 0.0, "updates": 0.0, "rows": 1.0}
-        for name, start in (starts | {"pressure": 0.0}).items():
+        starts = {
+            "value_unit": 1.0,
+            "max_value": math.inf,
+            "learning_rate": 0.0,
+            "updates": 0.0,
+            "rows": 1.0,
+            "pressure": 0.0,
+        }
+        for name, start in starts.items():
             self.register_buffer(name, torch.full((1, 1), start), persistent=False)
 
 

@@ -27,9 +27,8 @@ class DualV(TiedToLog):
     def shortfall(self, batch: Batch, reading: Reading, alpha: Tensor) -> Tensor:
         """w - 1, for w = f*_p'(A/α), on the scale of A."""
         if reading.normaliser is not None and not self.progress.follows_flow:
-            return (
-                reading.normaliser
-            )  # the same fixed point, without the noise of rare actions' large weights
+            # The same fixed point, without the noise of rare actions' large weights.
+            return reading.normaliser
         size, weighting = self.evidence.advantage_size, self.extraction.weighting
         scale = size if self.progress.follows_flow else (alpha / weighting.rise).maximum(size / 2)
         return scale * (weighting(reading.taken.mean(0) / alpha) - 1)

@@ -80,7 +80,7 @@ class DualAgent(LearnerAgent):
         elif options.standard_errors == 0:
             options.refuse("tilt", "pooled_tries", because="with standard_errors=0")
         else:
-            given = {name: value for name in EVIDENCE if (value := getattr(options, name)) is not None}
+            given = options.given(*EVIDENCE)
             if given or self.dataset is not None:  # an agent that only explores has no log to keep to
                 rule = EvidenceRule(**given)
                 self.settle(**dataclasses.asdict(rule))

@@ -1,9 +1,9 @@
 """Runs IL-Q* on networks, with whatever other data there is."""
 
-import dataclasses
 import warnings
 from typing import TYPE_CHECKING
 
+from dualrl_agents.dual.agents import LOOKALIKES
 from dualrl_agents.networks.learner import NetworkLearner
 from dualrl_plugins.data.replay import Replay, map_leaves
 from dualrl_plugins.objectives.lookalikes import LookalikeRule, lookalikes, passes_close
@@ -27,10 +27,7 @@ class ImitationNetworks(NetworkLearner):
         )
         if not (len(demonstrations) and len(self._others)):
             return
-        given = {
-            field.name: getattr(agent.options, field.name) for field in dataclasses.fields(LookalikeRule)
-        }
-        rule = LookalikeRule(**{name: value for name, value in given.items() if value is not None})
+        rule = LookalikeRule(**agent.options.given(*LOOKALIKES))
         if agent.options.mixing == "auto":
             # Where the other data is sparse, a reward would learn the demonstrations by heart.
             close = passes_close(demonstrations.data, self._others.data, self.policy, rule)

@@ -83,16 +83,19 @@ class LearnerAgent(Agent):
         self.solver = copy.deepcopy(registry.resolve("solver", solver, DualSolver))  # type: ignore[type-abstract]
         if self.solver.exact and not tabular:
             raise ValueError('solver="exact" needs TabularPolicy. Use "semi_gradient" with networks.')
-        budgets, costs = self.options.budgets, None if self.dataset is None else self.dataset.costs
-        if budgets and costs is not None and costs[0].size != len(budgets):
-            raise ValueError(f"There are {len(budgets)} budgets for {costs[0].size} costs.")
+        self._check_cost_count(None if self.dataset is None else self.dataset.costs)
         if self.device.type != "cuda" or self.policy.extractor is not None or not self.solver.capturable:
             self.options.refuse("cuda_graphs", because="off a GPU, with an extractor, or with this solver")
-        if tabular or not budgets:
+        if tabular or not self.options.budgets:
             self.options.refuse("price_rate", "price_gain", because="without a budget on networks")
         self.learner = self._make_learner(tabular)
         if not tabular:
             self.settle(policy_kwargs=self.policy_kwargs | {"net_arch": self.policy.net_arch})
+
+    def _check_cost_count(self, costs: np.ndarray | None) -> None:
+        budgets = self.options.budgets
+        if budgets and costs is not None and costs[0].size != len(budgets):
+            raise ValueError(f"There are {len(budgets)} budgets for {costs[0].size} costs.")
 
     def _make_learner(self, tabular: bool) -> Any:
         raise NotImplementedError
@@ -170,10 +173,7 @@ class LearnerAgent(Agent):
     def _observe(self, transitions: Transitions) -> None:
         if self.options.budgets and transitions.costs is None:
             raise ValueError('A budget needs the env to give each step\'s cost as info["cost"].')
-        if self.options.budgets and transitions.costs[0].size != len(self.options.budgets):
-            raise ValueError(
-                f"There are {len(self.options.budgets)} budgets for {transitions.costs[0].size} costs."
-            )
+        self._check_cost_count(transitions.costs)
         super()._observe(transitions)
         self.learner.observe(transitions)
 

@@ -44,7 +44,8 @@ class Stack:
         for agent in agents:
             agent._total_timesteps = max(agent._total_timesteps, total_timesteps)
             agent.learner.prepare()
-            first, own = shape_of(agents[0]), shape_of(agent)
+        first, *others = map(shape_of, agents)
+        for own in others:
             if differing := sorted(name for name in first | own if first.get(name) != own.get(name)):
                 raise ValueError(
                     f"Stacked agents may differ only in fractional settings, not in {', '.join(differing)}."

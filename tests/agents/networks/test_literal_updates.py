@@ -177,6 +177,16 @@ def test_a_discrete_policy_moves_towards_the_logs_times_the_weights(extraction):
     assert slope(losses.auxiliary, objective.actor.net.bias_0) == pytest.approx([pull, -pull], abs=1e-4)
 
 
+def test_discrete_critics_attend_less_to_states_with_large_advantages():
+    objective = build(DualV, Discrete(2), divergence=CHI2, alpha=1.0, n_critics=1, evenness=2.0)
+    objective.evidence.means.fill_(1)  # so that half of an outcome is noise
+    losses, _ = run(objective, BATCH._replace(actions=torch.tensor([[0, 1]])))
+    # A = (4s, 5s), with a mean square of 20.5·s². It misses the outcomes by 2.5 and by 12.
+    first, second = 1 / (1 + 20.5), 1 / (1 + 82)
+    expected = 2 * (2.5 * first + 12 * second) / (first + second)
+    assert slope(losses.auxiliary, objective.critics.net.bias_0)[-1] == pytest.approx(expected)
+
+
 def test_tied_dual_q():
     objective = build(DualQ, divergence=CHI2, alpha=1.0, n_critics=1, smoothing=0.25)
     losses, _ = run(objective, BATCH._replace(noise=column(2, 1)))
