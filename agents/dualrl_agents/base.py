@@ -14,7 +14,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import GymEnv
 
-from dualrl_agents import checkpoints, environments, settings
+from dualrl_agents import checkpoints, environments, settings, starting
 from dualrl_agents.acting import Acting
 from dualrl_agents.history import History
 from dualrl_agents.options import Options
@@ -47,7 +47,8 @@ class Agent(Acting):
     """An algorithm that learns from a dataset, from an env, or from both.
 
     With a `dataset`, a timestep is one update and the env is never stepped, unless `online=True`.
-    Without one, a timestep is an env step. Other keyword arguments are the fields of `options_class`.
+    Without one, a timestep is an env step. `start_from` is another agent, or its file, whose policy this one
+    begins with. Other keyword arguments are the fields of `options_class`.
 
     A subclass writes `_setup_model` and `_train`, and overrides the other hooks, here, in `Acting` and
     in `LearningLoop`, as it needs.
@@ -55,6 +56,8 @@ class Agent(Acting):
 
     options_class: ClassVar[type[Options]] = Options
     policy_aliases: ClassVar[dict[str, Any]] = POLICIES
+    needs_actions: ClassVar[bool] = True
+    """False for an agent whose dataset may hold observations alone."""
     options: Any
 
     def __init__(
@@ -64,6 +67,7 @@ class Agent(Acting):
         *,
         dataset: DatasetSource | None = None,
         online: bool | None = None,
+        start_from: Agent | str | os.PathLike[str] | None = None,
         observation_space: gym.Space | None = None,
         action_space: gym.Space | None = None,
         seed: int | None = None,
@@ -76,7 +80,14 @@ class Agent(Acting):
     ) -> None:
         if policy not in POLICIES:
             raise ValueError(f"Unknown policy {policy!r}. Known: {', '.join(POLICIES)}.")
+        earlier = None if start_from is None else starting.as_source(start_from, Agent)
+        if earlier is not None:
+            if policy == "TabularPolicy":
+                raise ValueError("start_from is for networks. A table is worked out afresh from the dataset.")
+            options, _schema = starting.inherited(earlier, options), _schema or earlier.schema
         self.options = self.options_class.parse(options)
+        if earlier is None:
+            self.options.refuse("hold_steps", because="without start_from")
         if policy == "TabularPolicy":
             self.options.refuse("policy_kwargs", because="with TabularPolicy, which has no network")
             if self.options.history:
@@ -99,6 +110,8 @@ class Agent(Acting):
         vec_env = None if env is None else environments.as_vec_env(env)
         if dataset is not None:
             dataset = as_dataset("dataset", dataset, vec_env, _schema)
+            if dataset.actions is None and (self.needs_actions or self.options.history):
+                raise ValueError("This dataset has no actions. Only ILQ learns from that, with no history.")
             dataset = dataset.for_env(vec_env, observation_space, action_space, inferred=_inferred_spaces)
             _inferred_spaces, _schema = dataset.inferred_spaces, _schema or dataset.schema
         self.schema, self.masked = _schema, dataset is not None and dataset.action_masks is not None
@@ -108,6 +121,8 @@ class Agent(Acting):
             if space is None and source is None:
                 raise ValueError("Pass an env to learn online, or a dataset to learn offline.")
             setattr(self, name, getattr(source, name) if space is None else space)
+        if self.action_space is None:
+            raise ValueError("The dataset has no actions to show their space. Pass an env, or action_space.")
         self.inferred_spaces, self.use_masking = _inferred_spaces, self.options.use_masking
         length = self.options.history
         self.history = History(self.observation_space, self.action_space, length) if length else None
@@ -120,10 +135,15 @@ class Agent(Acting):
         self.dataset = None if dataset is None else self._as_seen(dataset)
         if dataset and not agree(dataset.action_space, self.action_space, bounds=False):
             raise ValueError(f"The dataset has actions that are not in the model's {self.action_space}.")
-        self.replay = Replay(self.dataset, self.options.buffer_size, self.device)
+        self.replay = Replay(
+            self.dataset if self.needs_actions else None, self.options.buffer_size, self.device
+        )
         self.generator = torch.Generator(self.device)
         self._logger = Logger(None, [])
         self._build(policy)
+        if earlier is not None:
+            starting.copy_policy(earlier, self)
+            self._start_from(earlier)
 
     @contextmanager
     def _seeding_layers(self) -> Iterator[None]:
@@ -157,6 +177,9 @@ class Agent(Acting):
     def _setup_model(self) -> None:
         """Build what learning needs. `policy`, `replay` and the generators exist by now."""
         raise NotImplementedError
+
+    def _start_from(self, source: Agent) -> None:
+        """The policy has just become that of `source`. See that learning goes on from it."""
 
     def _datasets(self) -> dict[str, Dataset | None]:
         """The constructor's arguments that are datasets, which `save` includes on request."""

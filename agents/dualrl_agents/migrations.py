@@ -35,7 +35,9 @@ def upgrade_settings(saved: dict[str, Any]) -> None:
     settings["policy_kwargs"] = (settings["policy_kwargs"] or {}) | {"net_arch": widths[:-1]}
     # A free DualQ has nothing to hold it to a log, so one that is given its log again becomes tied.
     has_q = "critics.action_value.layers.0.weight" in saved["state"]["problem"]["modules"]
-    if "supplied" not in saved["state"] and (_has_played(saved) or not has_q):
+    if "supplied" in saved["state"]:
+        settings["implicit_reward"] = True
+    elif _has_played(saved) or not has_q:
         settings["tied"] = False
 
 
@@ -48,8 +50,13 @@ def upgrade_state(saved: dict[str, Any], agent: Any) -> None:
     saved["policy"] = _converted(old_policy, agent.policy.state_dict()) | whitening
     if _is_dual_network(saved):
         state |= _dual_state(state["problem"], fresh["problem"], old_policy, agent)
+        state["held_until"] = 0
+        if "reward" in fresh:
+            state["reward"] = fresh["reward"]
         state["knows_log"] = saved["counters"]["_n_updates"] > 0 and not _has_played(saved)
         return
+    if "visits" in state:
+        state["start"] = fresh["start"]
     planner, model = state.get("planner"), state.get("model")
     if isinstance(planner, dict) and "adams" in planner:
         planner["critic"] = _converted(planner["critic"], fresh["planner"]["critic"])
@@ -84,7 +91,11 @@ def _dual_state(old: dict[str, Any], fresh: dict[str, Any], policy: Tensors, age
 
     def converted(given: Tensors, blank: Tensors) -> Tensors:
         """A tied agent's critics learn something else than the file's did."""
-        lacking = {name: like for name, like in blank.items() if agent.options.tied and "critics." in name}
+        lacking = {
+            name: like
+            for name, like in blank.items()
+            if hasattr(objective, "evidence") and "critics." in name
+        }
         return _converted(given, {name: blank[name] for name in blank.keys() - lacking}) | lacking
 
     weights = converted(actor | old["modules"], fresh["objective"])
@@ -112,6 +123,7 @@ def _dual_state(old: dict[str, Any], fresh: dict[str, Any], policy: Tensors, age
             "unit": unit,
             "horizon": 1 / (1 - agent.gamma),
             "fitted_rows": scalars["fitted_rows"],
+            "keeps_scaling": False,
             **bounds,
         },
         "seed": scalars["seed"],
@@ -122,7 +134,7 @@ def _converted(old: Tensors, fresh: Tensors) -> Tensors:
     """`fresh`, with each tensor that has a counterpart in `old` taken from there."""
     converted = dict(fresh)
     for name, like in fresh.items():
-        plain = re.sub(r"^((objective|inner|mixture)\.)*", "", name)
+        plain = re.sub(r"^((objective|inner)\.)*", "", name)
         plain = re.sub(r"\b(weight|bias)_(\d+)$", r"layers.\2.\1", plain)
         renamed = (
             source + plain.removeprefix(new)

@@ -32,12 +32,15 @@ class Options:
     """`net_arch`, `activation_fn`, `features_extractor_class` and `features_extractor_kwargs`."""
     history: int | None = None
     """How many of the latest observations and actions the policy sees. None is the observation alone."""
+    hold_steps: int = 1000
+    """For how many timesteps a policy from `start_from` stands still, while new critics learn its worth."""
     use_masking: bool = True
     """False learns as if neither the env nor the dataset had action masks."""
 
     def __post_init__(self) -> None:
         check_gamma(self.gamma, allow_one=self.allows_undiscounted)
         self.check_counts("batch_size", "buffer_size", "history")
+        self.check_counts("hold_steps", least=0)
         self.check_choice("use_masking", True, False)
         if self.learning_rate is not None and not any(Schedule("learning_rate", self.learning_rate).values):
             raise ValueError("learning_rate must be above 0.")

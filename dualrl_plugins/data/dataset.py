@@ -29,6 +29,8 @@ from dualrl_plugins.data.validation import PER_ROW, validate
 class Dataset:
     """One row per step. A field is an array, or a dict of arrays for a Dict space, and is not copied.
 
+    Demonstrations for `ILQ` may lack `actions`.
+
     With flags but no `next_observations`, the rows are episodes in order, and each step leads to the
     following row. The last step of an episode that did not terminate leads nowhere known: it gives the
     step before it a next observation, and is then left out and counted in `dropped_rows`.
@@ -37,7 +39,7 @@ class Dataset:
     def __init__(
         self,
         observations: Any,
-        actions: Any,
+        actions: Any = None,
         rewards: Any = None,
         next_observations: Any = None,
         terminations: Any = None,
@@ -78,7 +80,7 @@ class Dataset:
         self.next_action_masks: np.ndarray | None = fields.get("next_action_masks")
         self.propensities: np.ndarray | None = fields.get("propensities")
         self.observations: Field = fields["observations"]
-        self.actions: Field = fields["actions"]
+        self.actions: Field = fields.get("actions")
         self.rewards: np.ndarray | None = fields.get("rewards")
         self.next_observations: Field = fields.get("next_observations")
         self.costs: np.ndarray | None = fields.get("costs")
@@ -176,6 +178,8 @@ class Dataset:
 
     def save_minari(self, dataset_id: str) -> Path:
         """Write a new local Minari dataset, such as `cartpole/expert-v0`, and return its folder."""
+        if self.actions is None:
+            raise ValueError("A Minari dataset needs actions, and this one has none.")
         return formats.minari.write(dataset_id, self.for_env())
 
     def __len__(self) -> int:

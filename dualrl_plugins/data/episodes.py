@@ -50,7 +50,7 @@ class Ends(StrEnum):
 
 def flags(fields: Fields) -> tuple[np.ndarray, np.ndarray]:
     """Terminations and truncations, all false where absent."""
-    size = count_rows(fields["actions"])
+    size = count_rows(fields["observations"])
     return fields.get("terminations", np.zeros(size, bool)), fields.get("truncations", np.zeros(size, bool))
 
 

@@ -35,6 +35,8 @@ def own_space(fields: Fields, name: str) -> spaces.Space:
 
 
 def infer_action_space(fields: Fields) -> spaces.Space:
+    if "actions" not in fields:
+        raise ValueError("The data has no actions to infer their space from. Pass an env, or action_space.")
     space = _infer([fields["actions"]], acting=True)
     if isinstance(space, spaces.Discrete) and "action_masks" in fields:  # they list unlogged actions too
         return spaces.Discrete(max(space.n, fields["action_masks"].shape[1]), start=space.start)
@@ -70,12 +72,14 @@ def settle_spaces(fields: Fields, wanted: dict[str, Any], guessed: Collection[st
     inferred = set(inferred_names(fields))
     for name in SPACES:
         space = wanted.get(name)
+        if space is None and name == "action_space" and not fields.keys() & {"actions", name}:
+            continue
         if space is None:
             space = own_space(fields, name)
         elif name in guessed:
             inferred.add(name)
             if name == "action_space":
-                space = _widened(space, fields["actions"])
+                space = _widened(space, fields["actions"]) if "actions" in fields else space
             else:
                 for key in filter(fields.__contains__, OBSERVED):
                     fields[key] = nearest_known(key, fields[key], space)

@@ -25,9 +25,9 @@ def odd_values(dataset: Dataset) -> Iterator[str]:
         yield "Every reward is 0."
     observed = _observed(dataset)
     for name, array in (*leaves(dataset.observations, "observations"), *leaves(dataset.actions, "actions")):
-        if np.array_equal(*column_range(array)):
+        if array is not None and np.array_equal(*column_range(array)):
             yield f"{name} never change."
-    acted = {} if isinstance(dataset.actions, dict) else _columns(dataset.actions, "actions")
+    acted = _columns(dataset.actions, "actions") if isinstance(dataset.actions, np.ndarray) else {}
     if constant := [name for name, column in (observed | acted).items() if column.min() == column.max()]:
         yield f"These never change: {', '.join(constant[:20])}."
     if dataset.next_observations is not None and not (dataset.ambiguous or dataset.terminations.all()):

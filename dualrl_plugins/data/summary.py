@@ -12,6 +12,7 @@ from dualrl_plugins.core.spaces import SPACES, Indexer, is_finite
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.episodes import ONE_STEP
 from dualrl_plugins.data.fields import leaves
+from dualrl_plugins.data.inference import own_space
 from dualrl_plugins.data.oddities import odd_values
 from dualrl_plugins.data.settling import describe_ambiguity
 
@@ -40,14 +41,16 @@ def _aligned(entries: dict[str, str]) -> list[str]:
 def summarize(dataset: Dataset) -> Summary:
     """Size, spaces, episodes, returns, coverage and suspicious signs. Ambiguous data is accepted."""
     observed = [rows for rows in (dataset.observations, dataset.next_observations) if rows is not None]
-    observation_space, action_space = dataset.spaces()
+    acts = dataset.actions is not None
+    observation_space = own_space(dataset._fields, "observation_space")
+    action_space = dataset.spaces()[1] if acts else None
     fields = (*observed, dataset.actions, dataset.rewards, dataset.costs)
     size = sum(array.nbytes for rows in fields if rows is not None for _, array in leaves(rows))
     notes = [" (inferred)" * (name in dataset.inferred_spaces) for name in SPACES]
     facts = {
         "Steps": f"{len(dataset):,} ({size / 2**20:,.1f} MiB)",
         "Observations": f"{observation_space}{notes[0]}",
-        "Actions": f"{action_space}{notes[1]}",
+        "Actions": f"{action_space}{notes[1]}" if acts else "none",
         "Rewards": "none" if dataset.rewards is None else _spread(dataset.rewards),
     }
     if dataset.costs is not None:
@@ -57,7 +60,7 @@ def summarize(dataset: Dataset) -> Summary:
     if dataset.propensities is not None:
         facts["Propensities"] = _spread(dataset.propensities)
     facts |= _episode_facts(dataset)
-    coverage, gaps = _coverage(dataset, observation_space, action_space)
+    coverage, gaps = _coverage(dataset, observation_space, action_space) if acts else ({}, [])
     signs = [*_odd_episodes(dataset), *odd_values(dataset), *gaps]
     return Summary(facts | coverage, signs, dataset.schema.readings if dataset.schema else {})
 

@@ -37,9 +37,10 @@ def validate(fields: Fields) -> None:
     """Turn `fields` into checked arrays, in place. Absent fields go, and the two flags come as a pair."""
     for name in [name for name, value in fields.items() if value is None]:
         del fields[name]
-    for name in ("observations", "actions"):
-        if name not in fields:
-            raise ValueError(f"The data has no {name}.")
+    if "observations" not in fields:
+        raise ValueError("The data has no observations.")
+    if "actions" not in fields and (needing := sorted(fields.keys() & {"action_masks", "propensities"})):
+        raise ValueError(f"The data has {needing[0]}, but no actions.")
     if fields.get("terminations") is True:  # each row is a whole episode
         fields["observations"] = as_field("observations", fields["observations"])
         fields["terminations"] = np.ones(count_rows(fields["observations"]), bool)
@@ -49,7 +50,7 @@ def validate(fields: Fields) -> None:
     check_lengths({name: fields[name] for name in PER_ROW if name in fields})
     if "initial_observations" in fields:
         check_lengths({"initial_observations": fields["initial_observations"]})
-    if "action_space" in fields:
+    if fields.keys() >= {"action_space", "actions"}:
         fields["actions"] = conform("actions", fields["actions"], fields["action_space"])
     stated = "observation_space" not in inferred_names(fields)
     for name in filter(fields.__contains__, OBSERVED):

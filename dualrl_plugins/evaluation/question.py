@@ -29,8 +29,9 @@ def check_dataset(dataset: Dataset | None) -> Dataset:
     """`dataset`, once it is known to hold what an estimate reads."""
     if not isinstance(dataset, Dataset):
         raise ValueError(f"An estimate needs a Dataset, not {dataset!r}. Use Dataset.load for a file.")
-    if dataset.rewards is None:
-        raise ValueError("An estimate of the return needs rewards, and this dataset has none.")
+    for name in ("rewards", "actions"):
+        if getattr(dataset, name) is None:
+            raise ValueError(f"An estimate of the return needs {name}, and this dataset has none.")
     if dataset.next_observations is None and not dataset.ambiguous:
         raise ValueError("An estimate of the return needs next observations, or rows in flagged episodes.")
     return dataset

@@ -38,6 +38,9 @@ class Context:
     unrest: float = 1.0
     """Falls from 1 near the end of an online `learn`. It scales optimism and the policy's learning rate."""
 
+    inherited: bool = False
+    """Whether the policy came from another agent, so that its input scaling must stay as it is."""
+
     def rate(self, default: float) -> float:
         return default if self.learning_rate is None else self.learning_rate
 

@@ -16,7 +16,7 @@ from dualrl_plugins.nn.actors import Actor, make_actor
 from dualrl_plugins.nn.critics import Critic, Value
 from dualrl_plugins.nn.policies import NeuralPolicy
 
-HOST_SETTINGS = ("momentum", "policy_interval", "n_steps", "reference_share", "whitens")
+HOST_SETTINGS = ("momentum", "policy_interval", "n_steps", "reference_share", "final_share", "whitens")
 
 type Statistics = dict[str, Tensor]
 
@@ -75,6 +75,8 @@ class Progress(nn.Module):
     max_value: Tensor
     """The best return that the rewards allow."""
     learning_rate: Tensor
+    policy_rate: Tensor
+    """The policy's own learning rate."""
     updates: Tensor
     rows: Tensor
     pressure: Tensor
@@ -87,6 +89,7 @@ class Progress(nn.Module):
             "value_unit": 1.0,
             "max_value": math.inf,
             "learning_rate": 0.0,
+            "policy_rate": 0.0,
             "updates": 0.0,
             "rows": 1.0,
             "pressure": 0.0,
@@ -151,6 +154,8 @@ class Objective(nn.Module, ABC):
     """How many of an episode's steps a row of the batch spans."""
     reference_share: float = 1.0
     """The share of the rows that stay effective when `weights` favours the better episodes."""
+    final_share: float = 0.0
+    """The last share of an offline run, in which the default schedule lets only the policy learn."""
     whitens: bool = False
     """Whether a dataset's observations are decorrelated."""
 

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from dualrl_plugins.interfaces.objective import Batch
 from dualrl_plugins.losses import Weighting, beyond_spread, climb, log_weights, policy_ratios
+from dualrl_plugins.nn.distributions import Gaussian
 from dualrl_plugins.objectives.settings import MAX_WEIGHT
 
 if TYPE_CHECKING:
     from dualrl_plugins.objectives.tied import TiedToLog
 
+FAINT_RELIABILITY = 0.01
 MAX_STRAY = 2.0  # times the difference between two logged states
 
 
@@ -40,12 +42,11 @@ class Extraction(ABC):
     weighting: Weighting
     alpha_factor = 1.0
 
-    def doubt(self, owner: TiedToLog, discount: Tensor) -> Tensor | float:
-        """The share of the critics' reliability that π does not act on."""
-        return 0.0
+    def after_step(self, owner: TiedToLog) -> None:  # noqa: B027
+        """Move what gradients do not."""
 
     @abstractmethod
-    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+    def read(self, owner: TiedToLog, batch: Batch, values: Tensor, alpha: Tensor, train: bool) -> Reading:
         """Weights, claims and a policy loss are due only to `train` π."""
 
 
@@ -59,7 +60,7 @@ class DiscreteExtraction(Extraction):
         # A seldom logged action needs a large ratio to take over, whichever the divergence.
         self.alpha_factor = 1 / Weighting(owner.settings.divergence, owner.settings.lift).highest
 
-    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+    def read(self, owner: TiedToLog, batch: Batch, values: Tensor, alpha: Tensor, train: bool) -> Reading:
         critics: Any = owner.critics
         every, features = owner.unit[..., None] * critics.every(batch.features), batch.features.detach()
         taken = critics.choose(every, batch.actions)
@@ -142,43 +143,75 @@ def remoteness(features: Tensor, logged: Tensor) -> Tensor:
 
 
 class ContinuousExtraction(Extraction):
-    """Weighted cloning averages the good actions that it has seen. A slope says where better ones lie."""
+    """π's mean is μ's, moved towards the better of two actions and up the critics' slope.
+
+    It is fitted to that aim and not to logged actions, whose noise would move it further than the aim does.
+    """
 
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
 
-    def doubt(self, owner: TiedToLog, discount: Tensor) -> Tensor:
-        """Critics faithfully learn V's slopes, false ones too, and any of them moves a continuous action.
-
-        V's errors show as outcomes that the action does not explain. A step that ends has none.
-        """
-        return owner.evidence.noise_share * discount
-
-    def read(self, owner: TiedToLog, batch: Batch, alpha: Tensor, train: bool) -> Reading:
+    def read(self, owner: TiedToLog, batch: Batch, values: Tensor, alpha: Tensor, train: bool) -> Reading:
         taken, features = owner.advantages(batch.features, batch.actions), batch.features.detach()
         if not train:
             return Reading(taken)
         behaviour: Any = owner.behaviour.forward(features, allow_bfloat16=True)
         policy: Any = owner.actor.forward(batch.features, allow_bfloat16=True)
-        here = policy.mean().detach()
-        slopes = owner.unit[..., None] * owner.critics.slopes(features, here)
         with torch.no_grad():
             weights = self.weighting(beyond_spread(taken, owner.standard_errors) / alpha)
             # Against another draw of μ, so that no error in V can pass for an advantage.
-            claims = (taken - owner.advantages(features, behaviour.choice(batch.noise))) / math.sqrt(2)
-            width = behaviour.log_std.exp()
-            step = climb(
-                slopes * width, owner.climb / alpha, owner.reach * owner.confidence, owner.standard_errors
-            )
-            pull = width * step * (-2 * policy.log_std).exp()
+            other = behaviour.choice(batch.noise)
+            leads = taken - owner.advantages(features, other)
         if owner.settings.extraction == "reverse_kl":
             drawn = policy.choice(batch.noise)
             y = owner.advantages(features, drawn, frozen=True).mean(0) / alpha
             fit = behaviour.detach().log_prob(drawn) + log_weights(y, self.weighting) + policy.entropy()
         elif owner.settings.extraction == "cloning":
             fit = weights * policy.log_prob(batch.actions)
-        else:  # the mean settles one step away from the weighted actions
-            fit = weights * (policy.log_prob(batch.actions) + (pull * (policy.mean() - here)).sum(-1))
+        else:
+            slopes = owner.unit[..., None] * owner.critics.slopes(features, policy.mean())
+            with torch.no_grad():
+                # V's errors show as outcomes that the action does not explain. A step that ends has none.
+                doubt = owner.evidence.noise_share * batch.discounts.mean(-1, keepdim=True)
+                y = beyond_spread(leads, owner.standard_errors) / (2 * alpha)
+                lean = (1 - doubt) * contrast(y, self.weighting)
+                trust = ((1 - doubt) / (1 - owner.usual_doubt)).clamp(max=1).square()
+                width, reach = behaviour.log_std.exp(), owner.reach * owner.reliability * trust
+                step = climb(slopes * width, owner.climb / alpha, reach, owner.standard_errors)
+                room = headroom(values, batch.weights, owner.frontier, doubt / owner.usual_doubt)
+                aim = (behaviour.mean() + room[..., None] * width * step).clamp(-1, 1)
+                aim = aim + lean[..., None] * (batch.actions - other)
+            fit = Gaussian(policy.raw_mean, behaviour.log_std.detach()).log_prob(aim)
+            fit = fit + weights * Gaussian(policy.raw_mean.detach(), policy.log_std).log_prob(batch.actions)
         fit = fit + owner.entropy_bonus(policy, alpha) - policy.saturation()
         loss = -(batch.weights * (fit + behaviour.log_prob(batch.actions))).mean(-1)
-        return Reading(taken, weights, None, claims, 0.0, math.sqrt(2), loss)
+        return Reading(taken, weights, None, leads / math.sqrt(2), 0.0, math.sqrt(2), loss)
+
+    def after_step(self, owner: TiedToLog) -> None:
+        """Two networks that learn the same thing apart differ by more than a step. π decays towards μ."""
+        if owner.settings.extraction == "auto":
+            # At the end μ stands still, and as much of π as has evidence behind it is let go.
+            rate, own = owner.progress.learning_rate, owner.progress.policy_rate
+            kept = (-owner.tether * own.lerp(rate.minimum(own), owner.reliability)).exp()
+            if owner.settings.alpha is None:  # with no evidence at all, π is μ, unless it is being held
+                kept = kept * (owner.reliability / FAINT_RELIABILITY + (own == 0)).clamp(max=1)
+            owner.follow(owner.actor.net, owner.behaviour.net, 1 - kept)
+
+
+def contrast(y: Tensor, weighting: Weighting) -> Tensor:
+    """How much more weight the first of two actions has, from -1 to 1, where it leads by 2·α·y.
+
+    Times their difference, this has the mean by which weighting moves μ's, to first order.
+    """
+    ours, theirs = weighting(y), weighting(-y)
+    return (ours - theirs) / (ours + theirs)
+
+
+def headroom(values: Tensor, weights: Tensor, frontier: Tensor, doubt: Tensor) -> Tensor:
+    """The share of a step that each row gets. With a `doubt` of 1, those above the `frontier` get none.
+
+    From a poor state, a step leads to better ones that the log knows. From the best, it leaves the log, where
+    nothing checks V. The frontier is a quantile of the weighted `values`.
+    """
+    ranks = ((values[:, None] < values[..., None]) * weights[:, None]).mean(-1)
+    return 1 - doubt.clamp(max=1) * (ranks / frontier).clamp(max=1).square()

@@ -30,7 +30,11 @@ class EvidenceSettings(DivergenceSettings):
     lift: float = 25.0
     stray_weight: float = 0.25
     reach: float = 1.0
-    climb: float = 0.6
+    climb: float = 1.5
+    frontier: float = 0.75
+    usual_doubt: float = 0.65
+    tether: float = 3.0
+    final_share: float = 0.25
     min_support: float = 0.002
     prior_rows: float = 120_000.0
     faint_share: float = 0.06
@@ -42,7 +46,7 @@ class EvidenceSettings(DivergenceSettings):
     def __post_init__(self) -> None:
         for name in ("n_critics", "n_steps", "policy_interval"):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
-        for name in ("standard_errors", "significance", "reach", "climb"):
+        for name in ("standard_errors", "significance", "reach", "climb", "tether"):
             check_number(name, getattr(self, name))
         for name in ("stray_weight", "prior_rows", "clone_decay", "evenness"):
             check_number(name, getattr(self, name))
@@ -51,6 +55,9 @@ class EvidenceSettings(DivergenceSettings):
         check_number("lift", self.lift, 1, open_low=True)
         check_number("alpha_share", self.alpha_share, open_low=True)
         check_number("min_support", self.min_support, 0, 1, open_low=True)
+        check_number("frontier", self.frontier, open_low=True)
+        check_number("usual_doubt", self.usual_doubt, 0.01, 0.99)
+        check_number("final_share", self.final_share, 0, 0.9)
         check_number("momentum", self.momentum, 0, 1)
         if self.reference_share != 1:
             check_number("reference_share, unless it is 1,", self.reference_share, 0, 1, open_low=True)

@@ -17,7 +17,7 @@ from dualrl_plugins.objectives.extraction import ContinuousExtraction, DiscreteE
 from dualrl_plugins.objectives.settings import EvidenceSettings
 from dualrl_plugins.objectives.values import successor_values, value_losses
 
-MIN_CONFIDENCE, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 4.0
+MIN_RELIABILITY, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 4.0
 
 
 class TiedToLog(Objective):
@@ -36,6 +36,9 @@ class TiedToLog(Objective):
     significance: Tensor
     reach: Tensor
     climb: Tensor
+    frontier: Tensor
+    usual_doubt: Tensor
+    tether: Tensor
     min_support: Tensor
     stray_weight: Tensor
     prior_rows: Tensor
@@ -44,15 +47,13 @@ class TiedToLog(Objective):
     reliability: Tensor
     evenness: Tensor
     value_pace: Tensor
-    confidence: Tensor
-    """As much of the reliability as the policy acts on."""
     unit: Tensor
 
     def idle_settings(self) -> set[str]:
         discrete, settings = isinstance(self.actor, DiscreteActor), self.settings
         idle = {"smoothing"} if discrete else {"min_support", "stray_weight", "lift", "evenness"}
         if discrete or settings.extraction != "auto":
-            idle |= {"reach", "climb"}
+            idle |= {"reach", "climb", "frontier", "usual_doubt", "tether"}
         if self.progress.follows_flow:
             idle |= {"lift"}
         if settings.n_critics == 1:
@@ -64,7 +65,6 @@ class TiedToLog(Objective):
         self.value, self.behaviour = make.value(), make.actor()
         self.critics, self.evidence = make.critic(count, dueling=True, narrow=True), Evidence(count)
         self.register_buffer("reliability", torch.zeros(1, 1))
-        self.register_buffer("confidence", torch.zeros(1, 1))
         self.register_buffer("unit", torch.full((1, 1), 0.1))
         self.extraction = (
             DiscreteExtraction if isinstance(self.actor, DiscreteActor) else ContinuousExtraction
@@ -89,7 +89,7 @@ class TiedToLog(Objective):
         share = self.alpha_share * (1 if self.progress.follows_flow else self.extraction.alpha_factor)
         # Prices swell the advantages. If α swelled with them, no price could move the policy far enough.
         size = self.evidence.advantage_size / (1 + self.progress.pressure)
-        return share * size / self.confidence.clamp(min=MIN_CONFIDENCE)
+        return share * size / self.reliability.clamp(min=MIN_RELIABILITY)
 
     def advantages(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
         """Each member's A(s, a)."""
@@ -107,7 +107,7 @@ class TiedToLog(Objective):
     ) -> tuple[Losses, Statistics]:
         successor, values = successor_values(self, batch, through_successors), self.value(batch.features)
         alpha, outcomes = self.current_alpha(), (batch.rewards + successor - values).detach()
-        reading = self.extraction.read(self, batch, alpha, train_policy)
+        reading = self.extraction.read(self, batch, values.detach(), alpha, train_policy)
         errors, held_out = reading.taken - outcomes, self.evidence.held_out(batch.groups)
         auxiliary = (reading.emphasis * (errors.square() * (1 - held_out)).sum(0)).mean(-1) / self.unit[:, 0]
 
@@ -127,7 +127,6 @@ class TiedToLog(Objective):
                 "weights": reading.weights,
                 "outcome_size": outcomes.square().mean(-1, keepdim=True).sqrt(),
                 "evidence": self.evidence.measure(reading.claims, errors, surprises, held_out),
-                "discount": batch.discounts.mean(-1, keepdim=True),
                 "policy_loss": reading.policy_loss,
             }
         return Losses(current, through, auxiliary), statistics
@@ -138,7 +137,6 @@ class TiedToLog(Objective):
         rows, evidence = self.progress.rows, self.evidence
         evidence.record(statistics["evidence"])
         self.reliability.copy_(evidence.reliability(rows, statistics["value"].shape[-1], self.significance))
-        self.confidence.copy_(self.reliability * (1 - self.extraction.doubt(self, statistics["discount"])))
         self.unit.lerp_(statistics["outcome_size"].clamp(min=MIN_UNIT), 1 / MEMORY)
         # Smoothing keeps luck out of a network. Where there is none to keep out, it would only blur.
         prior = self.policy_interval * (self.prior_rows / rows).clamp(max=MAX_DECAY)
@@ -146,6 +144,7 @@ class TiedToLog(Objective):
         self.decay(self.critics.net.layers[::2], smoothing)
         self.decay(self.value.net.layers[:-2:2], smoothing * self.value_pace)
         self.decay(self.behaviour.net.layers[::2], prior * self.clone_decay)
+        self.extraction.after_step(self)
 
     def metrics(self, statistics: Statistics) -> dict[str, Tensor]:
         return dual_metrics(statistics, self.settings.divergence, self.progress.value_unit) | {

@@ -109,7 +109,7 @@ class ActorCritic(ActorCriticSettings, Planner):
         replay = self.context.replay
         if not self.discrete:
             self.actor.log_std.fill_(math.log(self.noise * self._decay() ** 0.5))
-        if len(replay) >= self.refit_growth * self._n_scaled:
+        if len(replay) >= self.refit_growth * self._n_scaled and not self.context.inherited:
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
         self.n_steps = self.horizon or self._suited_horizon()
@@ -222,7 +222,8 @@ class ActorCritic(ActorCriticSettings, Planner):
             divergence = distribution.kl(self.q.forward(features, allow_bfloat16=True)).mean()
             loss = loss + self.multiplier.value * divergence
             self.multiplier.ascend(divergence / (self.kl_aim * self._bound) - 1, self.multiplier_rate)
-        self._actor_adam.descend(loss, self.context.rate(self.actor_rate * self.context.unrest))
+        unrest = self.context.unrest
+        self._actor_adam.descend(loss, self.context.rate(self.actor_rate * unrest) if unrest else 0.0)
 
     # Using and saving
 

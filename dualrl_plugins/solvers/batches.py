@@ -1,8 +1,9 @@
 """Minibatches in the units that networks work in."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,6 +25,14 @@ SEED_STRIDE = 0x9E3779B1  # between blocks. A generator may keep only a seed's l
 
 def map_batch(function: Any, *batches: Batch) -> Batch:
     return Batch(*(map_leaves(function, *fields) for fields in zip(*batches, strict=True)))
+
+
+class Favoured(NamedTuple):
+    """Rows that fill a `share` of each batch, and carry the share `weight` of its reference, if given."""
+
+    slots: Tensor
+    share: float
+    weight: float | None = None
 
 
 class _Uncopied(dict[str, Any]):
@@ -73,6 +82,7 @@ class Batches(Feed):
         self.seed = 0
         self.starts: Any = None  # raw start observations, as tensors
         self.start_masks: Tensor | None = None
+        self.favoured: Favoured | None = None
         self._taped = _Uncopied()
         self._generator = torch.Generator(policy.device)
         numbers = BLOCK_NUMBERS.get(policy.device.type, GPU_BLOCK_NUMBERS)
@@ -103,7 +113,12 @@ class Batches(Feed):
             return None
         from dualrl_plugins.nn.native.tape import record  # loads LLVM, which acting can do without
 
-        held = [self.starts, self.start_masks, *policy.scaler.buffers()]
+        held = [
+            self.starts,
+            self.start_masks,
+            self.favoured and self.favoured.slots,
+            *policy.scaler.buffers(),
+        ]
         key = count, self.size, self._scales.version, self.replay.n_added, *map(id, held)
         if self._taped.get("key") != key:
             self._make(1)  # fills the caches
@@ -111,8 +126,17 @@ class Batches(Feed):
         return self._taped["tape"]
 
     def _make(self, count: int) -> Batch:
-        slots = self._draw(len(self.replay), count * self.size)
-        return map_batch(lambda leaf: leaf.unflatten(0, (count, 1, self.size)), self._gather(slots))
+        size, favoured = self.size, self.favoured
+        first = 0 if favoured is None or size < 2 else math.ceil(favoured.share * size)
+        slots = self._draw(len(self.replay), count * (size - first)).view(count, -1)
+        if favoured is not None and first:
+            chosen = favoured.slots.index_select(0, self._draw(len(favoured.slots), count * first))
+            slots = torch.cat([chosen.view(count, first), slots], 1)
+        batch = map_batch(lambda leaf: leaf.unflatten(0, (count, 1, size)), self._gather(slots.view(-1)))
+        if favoured is not None and first and favoured.weight is not None and batch.weights is not None:
+            batch.weights[..., :first] = favoured.weight * size / first
+            batch.weights[..., first:] = (1 - favoured.weight) * size / (size - first)
+        return batch
 
     def _draw(self, limit: int, count: int) -> Tensor:
         return torch.randint(limit, (count,), generator=self._generator, device=self._policy.device)
@@ -176,26 +200,6 @@ class Batches(Feed):
             )
         costs = rows.costs.reshape(len(discounts), -1).float() if "costs" in needs else None
         return rewards, costs, discounts
-
-
-class MixedBatches(Feed):
-    """The first half of each batch is from `first`, and the rest from `second`."""
-
-    def __init__(self, first: Batches, second: Batches) -> None:
-        self._first, self._second = first, second
-
-    def key(self) -> tuple[int, ...]:
-        return self._first.key()
-
-    def block(self, number: int, count: int) -> Batch:
-        half, self._second.seed = self._first.size // 2, self._first.seed + 1
-        blocks = [feed.block(number, count) for feed in (self._first, self._second)]
-        for known in [block.masks for block in blocks if block.masks is not None]:
-            allowed = dict.fromkeys(("masks", "next_masks"), torch.ones_like(known))
-            blocks = [block._replace(**allowed) if block.masks is None else block for block in blocks]
-        return map_batch(
-            lambda first, second: torch.cat([first[:, :, :half], second[:, :, half:]], 2), *blocks
-        )
 
 
 class StackedBatches(Feed):

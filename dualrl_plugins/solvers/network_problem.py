@@ -34,14 +34,17 @@ class NetworkProblem(DualProblem):
             for parameter, part in zip(self.trained.values(), self.optimiser.parts(self._paces), strict=True):
                 if parameter in slowed:
                     part.view(len(pace), -1).copy_(pace)
-        self.updates, self.value_span = 0, float("inf")
-        self.rate: Tensor = objective.progress.learning_rate.view(-1)
+        acting = set(objective.actor.parameters())
+        self._acts = torch.cat(
+            [p.new_full((p.numel(),), p in acting, dtype=torch.bool) for p in self.trained.values()]
+        )
+        self.updates, self.value_span, self.device = 0, float("inf"), self._paces.device
         self.statistics: Statistics = {}
         self.held_batch: Batch | None = None  # while a graph is recorded
         self._last_good: LastGood | None = None
         self._kept_at = self._verified_at = 0
         self.graphs: Graphs | None = None
-        self.tapes = Tapes(self) if self.rate.is_cpu and extractor is None else None
+        self.tapes = Tapes(self) if self._paces.is_cpu and extractor is None else None
 
     def update(self, solver: DualSolver) -> None:
         if self._last_good is None or self.updates % CHECK_INTERVAL == 0:
@@ -74,11 +77,16 @@ class NetworkProblem(DualProblem):
         return self.optimiser.gradients(loss.sum(), retain_graph=retain_graph)
 
     def apply(self, gradients: Sequence[Tensor]) -> None:
-        self.optimiser.step(gradients, self.rate * self._paces)
+        progress = self.objective.progress
+        own, rate = map(self._for_each_weight, (progress.policy_rate, progress.learning_rate))
+        self.optimiser.step(gradients, own.where(self._acts, rate) * self._paces)
         with torch.no_grad():
-            self.objective.progress.updates.add_(1)
+            progress.updates.add_(1)
             self.objective.after_step(self._fresh)
         self.updates += 1
+
+    def _for_each_weight(self, by_run: Tensor) -> Tensor:
+        return by_run.view(-1)
 
     def _extracted(self, extractor: nn.Module, batch: Batch, through_successors: bool) -> Batch:
         def features(inputs: Any) -> Tensor | None:
@@ -164,5 +172,5 @@ class NetworkProblem(DualProblem):
             moments[name] = [moments[name][key] for key in self.trained]
         self.optimiser.load_state_dict(moments)
         self.updates, self._last_good = state["updates"], None
-        self.statistics = {name: value.to(self.rate.device) for name, value in state["statistics"].items()}
+        self.statistics = {name: value.to(self.device) for name, value in state["statistics"].items()}
         self.objective.progress.updates.fill_(self.updates)

@@ -33,35 +33,31 @@ class Scales:
         self._policy, self._objective = policy, objective
         self.units, self.reward_bounds = Units(), (-math.inf, math.inf)
         self.version = self._next_fit = 0
+        self.keeps_scaling = False  # as a policy that came from another agent must
 
     def rewards(self, rewards: Tensor, discounts: Tensor) -> Tensor:
         """Moving the zero of values is shaping by a constant potential, so it changes no policy."""
         units = self.units
         return ((rewards - (1 - discounts.to(rewards.dtype)) * units.zero) / units.unit).float()
 
-    def fit(self, *replays: Replay) -> None:
-        """The first of `replays` gives rewards and actions, and the longest one observations."""
-        units, rows, online = (
-            self.units,
-            sum(replay.n_added for replay in replays),
-            self._objective.progress.online,
-        )
+    def fit(self, replay: Replay) -> None:
+        units, rows, online = self.units, replay.n_added, self._objective.progress.online
         if rows < self._next_fit:
             return
         # An agent that was loaded without its data waits for enough new rows to judge by.
         grown = rows > (min(units.fitted_rows, REFIT_ROWS) if online else units.fitted_rows)
-        if grown and (online or not units.fitted_rows):
-            policy, observations = self._policy, max(replays, key=len).data.observations
+        if grown and (online or not units.fitted_rows) and not self.keeps_scaling:
+            policy, observations = self._policy, replay.data.observations
             policy.scaler.fit(observations, widen=bool(units.fitted_rows))
             if not online:  # later rows would leave the directions and the range that the first kept to
-                policy.actor.fit(max(replays, key=len).data.actions)
+                policy.actor.fit(replay.data.actions)
                 if self._objective.whitens and policy.extractor is None:  # which may pick columns
                     policy.scaler.whiten(observations)
         if not online:
-            self._policy.actor.check_reach(replays[0].data.actions)
-        self._fit_units(self._summarise(replays[0]), grown)
+            self._policy.actor.check_reach(replay.data.actions)
+        self._fit_units(self._summarise(replay), grown)
         units.fitted_rows = max(rows, units.fitted_rows)
-        self._objective.progress.rows.fill_(len(replays[0]))
+        self._objective.progress.rows.fill_(len(replay))
         self._next_fit = rows + min(rows // 4 + 1, REFIT_ROWS)
         self._announce()
 
@@ -137,8 +133,10 @@ class Scales:
         return units.horizon * (1 + (units.highest_reward - units.lowest_reward) / units.unit)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self.units))
+        return vars(self.units) | {"keeps_scaling": self.keeps_scaling}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        self.keeps_scaling = state.pop("keeps_scaling")
         self.units, self._next_fit = Units(**state), 0
         self._announce()

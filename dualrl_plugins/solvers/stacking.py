@@ -38,14 +38,13 @@ class StackedProblem(NetworkProblem):
         self.optimiser.corrections.copy_(first.optimiser.corrections)
         self.updates, self.value_span = first.updates, max(run.value_span for run in runs)
         self.graphs = first.graphs and Graphs(self)
-        numbers = torch.arange(len(runs), device=self.rate.device)
+        numbers = torch.arange(len(runs), device=self.device)
         self._owners = torch.cat(
             [numbers.repeat_interleave(p.numel() // len(runs)) for p in self.trained.values()]
         )
 
-    def apply(self, gradients: Sequence[Tensor]) -> None:
-        self.rate = self.objective.progress.learning_rate.view(-1).index_select(0, self._owners)
-        super().apply(gradients)
+    def _for_each_weight(self, by_run: Tensor) -> Tensor:
+        return by_run.view(-1).index_select(0, self._owners)
 
     @torch.no_grad()
     def hand_back(self) -> None:

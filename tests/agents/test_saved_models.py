@@ -40,7 +40,6 @@ def test_a_saved_model_predicts_as_recorded_and_again_once_saved_anew(path):
     [
         ("dual_v_discrete", None),
         ("budget", None),
-        ("mixed", None),
         ("dual_q_discrete", "CartPole-v1"),
         ("hucrl", "Pendulum-v1"),
     ],
@@ -52,6 +51,15 @@ def test_a_model_of_the_first_format_learns_on_from_where_it_was(name, env):
     agent.learn(5, reset_num_timesteps=False)
     assert agent.num_timesteps == done + 5
     np.testing.assert_allclose(agent.values(observations), expected["values"], rtol=0.1, atol=0.3)
+
+
+def test_an_old_imitator_with_other_data_learns_on_from_its_policy():
+    agent = Agent.load(path := FIXTURES / "version_1_mixed.zip").learn(5, reset_num_timesteps=False)
+    observations, expected = recorded(path, agent.observation_space)
+    assert agent.options.implicit_reward is False
+    np.testing.assert_allclose(
+        agent.predict(observations, deterministic=True)[0], expected["actions"], atol=0.1
+    )
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("version_1_dual_q*.zip")), ids=lambda path: path.stem)

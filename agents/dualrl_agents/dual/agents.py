@@ -17,7 +17,7 @@ from dualrl_plugins.interfaces.objective import Objective
 from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.objectives import dual_q, dual_v
 from dualrl_plugins.objectives.free_dual_v import FreeDualV
-from dualrl_plugins.objectives.lookalikes import LookalikeRule
+from dualrl_plugins.objectives.recovered import ImitationRule
 from dualrl_plugins.objectives.saddle import ContinuousSaddle, DiscreteSaddle
 from dualrl_plugins.solvers.log_traits import exploring_share, hidden_steps
 from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
@@ -25,18 +25,21 @@ from dualrl_plugins.tabular.ties import EvidenceRule
 
 MIN_EXPLORING_SHARE = 0.25
 EVIDENCE = tuple(field.name for field in dataclasses.fields(EvidenceRule))
-LOOKALIKES = tuple(field.name for field in dataclasses.fields(LookalikeRule))
+IMITATION = tuple(field.name for field in dataclasses.fields(ImitationRule))
 FOR_NETWORKS = (
     *(name for name in TUNING if name not in EVIDENCE),
     "extraction",
     "tied",
-    "mixing",
+    "implicit_reward",
     "learning_rate",
     "batch_size",
     "learning_starts",
     "train_freq",
     "random_share",
-    *LOOKALIKES,
+    "exploration",
+    "live_pace",
+    "own_emphasis",
+    *IMITATION,
 )
 
 
@@ -68,7 +71,8 @@ class DualAgent(LearnerAgent):
             options.refuse("tilt", "pooled_tries", because="without TabularPolicy")
 
     def _table_learner(self) -> TableLearner:
-        self.require_fields(["rewards", "next_observations"] + ["costs"] * bool(self.options.budgets))
+        needed = ["rewards", "next_observations"] + ["costs"] * bool(self.options.budgets)
+        self.require_fields(needed, self.dataset)
         return TableLearner(self, self.on_tables(self._table_settings(), self.policy), self._evidence_rule())
 
     def _evidence_rule(self) -> EvidenceRule | None:
@@ -102,9 +106,9 @@ class DualAgent(LearnerAgent):
     def _network_learner(self) -> NetworkLearner:
         raise NotImplementedError
 
-    def _objectives(self, *classes: type[Objective], **defaults: Any) -> list[Any]:
-        """One of each class, with the settings that it has. A setting that none has is refused."""
-        options, progress, built = self.options, self.new_progress(), []
+    def _objective(self, cls: type[Objective], **defaults: Any) -> Any:
+        """With the settings that it has. One that it lacks is refused."""
+        options = self.options
         given = {
             name: getattr(options, name) for name in (*TUNING, "alpha", "entropy", "telescope", "extraction")
         }
@@ -113,27 +117,24 @@ class DualAgent(LearnerAgent):
         # Only a Gaussian averages good episodes with bad, and under a budget returns do not rank them.
         if options.budgets or not continuous:
             defaults["reference_share"] = 1.0
-        if options.tied and continuous:
+        if options.budgets:  # prices reach the policy through the critics, which must learn to the end
+            defaults["final_share"] = 0.0
+        if continuous:
             defaults["standard_errors"] = 0.5
         if self.dataset is not None and options.n_steps is None and self._may_span_steps:
             # A backup must outlast whatever the observations miss, or it takes that as forgotten.
             defaults["n_steps"] = 1 + hidden_steps(self.dataset, self.observation_space, self.action_space)
         chosen = defaults | chosen | {"divergence": self.divergence}
-        for cls in classes:
-            names = {field.name for field in dataclasses.fields(cls.Settings)} & chosen.keys()
-            built.append(
-                cls(cls.Settings(**{name: chosen[name] for name in names}), self.policy.actor, progress)
-            )
+        names = {field.name for field in dataclasses.fields(cls.Settings)} & chosen.keys()
+        settings = cls.Settings(**{name: chosen[name] for name in names})
+        objective = cls(settings, self.policy.actor, self.new_progress())
         used = {
-            name: value
-            for objective in reversed(built)
-            for name, value in vars(objective.settings).items()
-            if name not in objective.idle_settings()
+            name: value for name, value in vars(settings).items() if name not in objective.idle_settings()
         }
         idle = {*TUNING, "extraction", *["telescope"] * (options.telescope is False)} - used.keys()
         options.refuse(*idle, because=f"on {type(self).__name__} with these actions and settings")
         self.settle(**{name: used[name] for name in TUNING if name in used})
-        return built
+        return objective
 
     @property
     def _may_span_steps(self) -> bool:
@@ -175,14 +176,14 @@ class DualV(DualAgent):
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)
-        self.options.refuse("mixing", *LOOKALIKES, because="on DualV")
+        self.options.refuse("implicit_reward", *IMITATION, because="on DualV")
         if self.options.entropy not in ("auto", 0):
             raise ValueError("Dual-V* has no policy in its objective, so no entropy. Use DualQ.")
 
     def _network_learner(self) -> NetworkLearner:
         if self.options.tied is None:
             self.settle(tied=not self._budget_needs_freedom())
-        (objective,) = self._objectives(dual_v.DualV if self.options.tied else FreeDualV)
+        objective = self._objective(dual_v.DualV if self.options.tied else FreeDualV)
         return NetworkLearner(self, objective, self.replay)
 
     def _budget_needs_freedom(self) -> bool:
@@ -204,7 +205,7 @@ class DualQ(DualAgent):
 
     def _check_fit(self, tabular: bool) -> None:
         super()._check_fit(tabular)
-        self.options.refuse("mixing", *LOOKALIKES, because="on DualQ")
+        self.options.refuse("implicit_reward", *IMITATION, because="on DualQ")
 
     def _is_tied(self) -> bool:
         if self.options.tied is not None:
@@ -215,5 +216,4 @@ class DualQ(DualAgent):
     def _network_learner(self) -> NetworkLearner:
         self.settle(tied=self._is_tied())
         free = ContinuousSaddle if isinstance(self.action_space, Box) else DiscreteSaddle
-        (objective,) = self._objectives(dual_q.DualQ if self.options.tied else free)
-        return NetworkLearner(self, objective, self.replay)
+        return NetworkLearner(self, self._objective(dual_q.DualQ if self.options.tied else free), self.replay)

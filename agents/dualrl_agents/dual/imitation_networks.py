@@ -1,65 +1,94 @@
-"""Runs IL-Q* on networks, with whatever other data there is."""
+"""Runs Dual-Q* on demonstrations and other data, with their likeness to the demonstrations for a reward."""
 
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from dualrl_agents.dual.agents import LOOKALIKES
+import numpy as np
+import torch
+
 from dualrl_agents.networks.learner import NetworkLearner
-from dualrl_plugins.data.replay import Replay, map_leaves
-from dualrl_plugins.objectives.lookalikes import LookalikeRule, lookalikes, passes_close
-from dualrl_plugins.objectives.mixed_imitation import MixedImitation
-from dualrl_plugins.solvers.batches import Batches, MixedBatches
+from dualrl_plugins.data.dataset import Dataset
+from dualrl_plugins.data.replay import Replay, Transitions, as_tensors
+from dualrl_plugins.interfaces.objective import Objective
+from dualrl_plugins.objectives.lookalikes import lookalikes
+from dualrl_plugins.objectives.recovered import ImitationRule, RecoveredReward
+from dualrl_plugins.solvers.batches import Favoured
 
 if TYPE_CHECKING:
     from dualrl_agents.dual.imitation import ILQ
 
+UNPROVABLE = 1e6  # standard errors
+
 
 class ImitationNetworks(NetworkLearner):
-    """`agent.replay` holds the other data, so that online steps count as supplementary."""
+    """Learns from a replay of its own. `agent.replay` keeps what was collected, with the env's rewards."""
 
-    objective: MixedImitation
+    def __init__(self, agent: ILQ, objective: Objective, rule: ImitationRule) -> None:
+        self._rule, self.reward = rule, RecoveredReward(agent.observation_space, rule).to(agent.device)
+        self._alike = torch.empty(0, dtype=torch.long)
+        paid = None if agent.dataset is None else self._paid(agent, agent.dataset, agent.supplementary)
+        super().__init__(agent, objective, Replay(paid, agent.options.buffer_size, agent.device))
+        self.scales.reward_bounds = 0.0, 1 / (1 - agent.gamma)  # the pay after an end is no stray
 
-    def __init__(self, agent: ILQ, objective: MixedImitation, demonstrations: Replay) -> None:
-        super().__init__(agent, objective, demonstrations)
-        self._others, self._judged_rows = agent.replay, 0
-        self._mixed = MixedBatches(
-            self.batches, Batches(agent.replay, self.policy, objective, self.scales, agent.batch_size)
-        )
-        if not (len(demonstrations) and len(self._others)):
-            return
-        rule = LookalikeRule(**agent.options.given(*LOOKALIKES))
-        if agent.options.mixing == "auto":
-            # Where the other data is sparse, a reward would learn the demonstrations by heart.
-            close = passes_close(demonstrations.data, self._others.data, self.policy, rule)
-            agent.settle(mixing="mixture" if close else "lookalikes")
-        if agent.options.mixing == "mixture":
-            agent.options.refuse("min_likeness", "lookalike_ratio", because='where mixing is "mixture"')
-        else:
-            agent.settle(min_likeness=rule.min_likeness, lookalike_ratio=rule.lookalike_ratio)
-            self._add_lookalikes(demonstrations, rule)
-
-    def _add_lookalikes(self, demonstrations: Replay, rule: LookalikeRule) -> None:
-        found = lookalikes(demonstrations.data, self._others.data, self.policy, rule, self.agent.gamma)
-        alike = self._others.take(found)
-        if len(alike.actions):
-            demonstrations.add(map_leaves(lambda leaf: leaf.cpu().numpy(), alike))
-        else:
-            warnings.warn(
-                "No stretch of the supplementary data goes on as the demonstrations do, so offline ILQ "
-                "learns from them alone. Are its rows in the order in which they happened?",
-                stacklevel=2,
+    def _paid(self, agent: ILQ, shown: Dataset, others: Dataset | None) -> Dataset | None:
+        """The rows that have actions, demonstrations first, with the recovered reward."""
+        expert, rest = (data and as_tensors(Transitions.of(data), agent.device) for data in (shown, others))
+        self.reward.fit(expert, rest, agent.gamma)
+        parts, alike = [], []
+        if shown.actions is not None:
+            parts.append(_with_rewards(shown, self.reward(expert)))
+            alike.append(torch.ones_like(expert.terminations))
+        if others is not None:
+            parts.append(_with_rewards(others, self.reward(rest)))
+            alike.append(
+                lookalikes(
+                    expert, rest, self.reward, agent.action_space, self._rule.min_likeness, agent.gamma
+                )
             )
+            if not others.n_episodes and not alike[-1].any():
+                warnings.warn(
+                    "The supplementary rows are not in the order in which they happened, so none of them "
+                    "can be cloned as the expert's.",
+                    stacklevel=2,
+                )
+        if not parts:
+            return None
+        self._alike = torch.cat(alike).nonzero()[:, 0]
+        return Dataset.concatenate(parts)
 
-    def _replays(self) -> list[Replay]:
-        return [self.batches.replay] + [self._others] * self.objective.mixes
+    def observe(self, transitions: Transitions) -> None:
+        self.batches.replay.add(transitions._replace(rewards=self.rewards(transitions), costs=None))
+
+    def rewards(self, transitions: Transitions) -> np.ndarray:
+        return self.reward(as_tensors(transitions, self.agent.device)).cpu().numpy()
 
     def prepare(self) -> None:
-        objective, others = self.objective, self._others
-        objective.mixes = len(others) > 0 and (self.agent.online or self.agent.options.mixing == "mixture")
-        self.problem.feed = self._mixed if objective.mixes else self.batches
-        if objective.mixes and len(others) >= 2 * self._judged_rows:
-            # Without rewards, the only sign that ending is success is that the expert's episodes end sooner.
-            expert, rest = (replay.data.terminations.float().mean() for replay in self._replays())
-            objective.ending_pays.fill_(bool(expert > rest))
-            self._judged_rows = len(others)
+        """Demonstrations cannot test a reward that was fitted to them. With nothing else, they are cloned."""
+        objective: Any = self.objective
+        alone = not self.agent.online and self.agent.supplementary is None
+        objective.significance.fill_(UNPROVABLE if alone else objective.settings.significance)
         super().prepare()
+
+    def _favoured(self) -> Favoured | None:
+        count, rows = len(self._alike), len(self.batches.replay)
+        if count in (0, rows):
+            return None
+        return Favoured(
+            self._alike, min(self._rule.oversampling * count / rows, 0.5), self._rule.alike_weight
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"reward": dict(self.reward.state_dict())}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if self.agent.dataset is None:  # demonstrations that are given again decide the reward
+            self.reward.load_state_dict(state["reward"])
+        own = self.batches.replay
+        if len(own) == own.n_offline and (collected := self.agent.replay.collected()):
+            self.observe(collected)
+
+
+def _with_rewards(data: Dataset, rewards: torch.Tensor) -> Dataset:
+    fields = Transitions.of(data)._replace(rewards=np.asarray(rewards.cpu()), costs=None)._asdict()
+    return Dataset(**fields, initial_observations=data.initial_observations)

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dualrl_agents.dual.table_learner import TableLearner
+from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.replay import Transitions
+from dualrl_plugins.nn.tabular_policy import TabularPolicy
 from dualrl_plugins.solvers.table_problem import DualQTables
 from dualrl_plugins.tabular.counts import Counts
 from dualrl_plugins.tabular.empirical import EmpiricalModel
@@ -16,6 +18,21 @@ if TYPE_CHECKING:
     from dualrl_agents.dual.imitation import ILQ
 
 EXPERT_STEP = 0.5  # of the cost of any other step
+
+
+def with_likeliest_actions(shown: Dataset, others: Any, policy: TabularPolicy) -> Dataset:
+    """Each step of `shown` with the action that most often makes it in `others`. The rest are left out."""
+    counts = Counts.empty(policy.n_states, policy.n_actions, 0)
+    before, after = policy.index(others.observations), policy.index(others.next_observations)
+    counts.add(before, policy.columns(others.actions), None, after, np.zeros(len(others), bool), None)
+    pairs = policy.index(shown.observations)[:, None] * policy.n_actions + np.arange(policy.n_actions)
+    reached = policy.index(shown.next_observations).repeat(policy.n_actions)
+    chances = counts.means()[0][pairs.ravel(), reached].reshape(pairs.shape)
+    if not (known := chances.any(axis=1)).any():
+        raise ValueError("No step of the demonstrations occurs in the supplementary data.")
+    rows = Transitions.of(shown)._replace(actions=policy.actions[chances.argmax(axis=1)]).rows(known)
+    spaces = {"observation_space": shown.observation_space, "action_space": shown.action_space}
+    return Dataset(**rows._asdict(), initial_observations=shown.start_observations(), **spaces)
 
 
 class ImitationTables(TableLearner):

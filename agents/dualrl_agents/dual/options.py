@@ -28,6 +28,14 @@ class NetworkTuning:
     """A continuous action moves by this many times σ·slope/α, in the log's standard deviations σ."""
     reach: float | None = None
     """The most that it moves, in σ, when the critics are wholly reliable."""
+    frontier: float | None = None
+    """A doubted climb ends at states that are better than this share of the log's."""
+    usual_doubt: float | None = None
+    """Once V's errors may make up more than this share of the outcomes, a climb shortens."""
+    tether: float | None = None
+    """How fast a continuous policy's weights decay towards those of the log's clone, in learning rates."""
+    final_share: float | None = None
+    """The last share of an offline run, in which only the policy learns, from an aim that stands still."""
     min_support: float | None = None
     """A discrete action is barred where the log took it less often than this share of its favourite."""
     lift: float | None = None
@@ -79,14 +87,18 @@ class DualOptions(NetworkTuning, LearnerOptions):
     """How networks that are tied to a log get a policy: "cloning", "reverse_kl", or cloning with a climb."""
     tied: bool | None = None
     """Whether networks leave the data's policy only on evidence. None leaves it to the agent."""
-    mixing: str = "auto"
-    """How IL-Q*'s networks use supplementary data offline: as a "mixture", or for its "lookalikes"."""
+    implicit_reward: bool | None = None
+    """Whether IL-Q*'s networks leave the reward implicit in Q, as the tutorial does, with no other data."""
+    reward_width: float | None = None
+    """The recovered reward falls by a factor of e over this share of the mean distance between steps."""
+    nearest_share: float | None = None
+    """The share of the demonstrated steps that it is measured from: the nearest ones."""
     min_likeness: float | None = None
     """How like the demonstrations a lookalike's future is, as a share of their likeness to each other."""
-    lookalike_ratio: float | None = None
-    """The most lookalikes for each demonstrated step."""
-    close_distance: float | None = None
-    """Other data is dense if a hundredth of it lies within this share of the mean distance."""
+    oversampling: float | None = None
+    """How many times as often demonstrations and lookalikes are drawn, up to half of a batch."""
+    alike_weight: float | None = None
+    """Their share of the weight of what is cloned."""
     tilt: float | None = None
     """How strongly a table leans, among actions that its log cannot tell apart, to those that look better."""
     pooled_tries: float | None = None
@@ -101,4 +113,4 @@ class DualOptions(NetworkTuning, LearnerOptions):
         self.check_choice("telescope", None, True, False)
         self.check_choice("tied", None, True, False)
         self.check_choice("extraction", "auto", "cloning", "reverse_kl")
-        self.check_choice("mixing", "auto", "mixture", "lookalikes")
+        self.check_choice("implicit_reward", None, True, False)

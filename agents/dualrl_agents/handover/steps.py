@@ -23,9 +23,8 @@ MISMATCH = 0.02  # what a logged discrete action counts for, if the policy would
 def gather(agent: Agent, env: Any, play_steps: int | None, rng: np.random.Generator) -> Transitions:
     """The agent's steps that have rewards, and any that it plays in `env`. Of too many, runs at random."""
     known: list[Any] = [agent.dataset and Transitions.of(agent.dataset), agent.replay.collected()]
-    known = [
-        rows for rows in known if rows and rows.rewards is not None and rows.next_observations is not None
-    ]
+    needed = "actions", "rewards", "next_observations"
+    known = [rows for rows in known if rows and all(getattr(rows, name) is not None for name in needed)]
     if play_steps or not known:
         if play_steps == 0:
             raise ValueError("A critic needs steps with rewards. Load with dataset=, or pass play_steps=.")

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from dualrl_agents.base import Agent
 from dualrl_agents.model_based.options import ModelBasedOptions as ModelBasedOptions
 from dualrl_agents.model_based.parts import WithModel
 from dualrl_plugins.core.checks import check_count
@@ -16,6 +17,12 @@ class ModelBasedAgent(WithModel):
 
     _planned_with: Any = None  # what shaped the latest replanning's dynamics, if acting needs them
     _anneal_steps = 0.0  # the timesteps, at the end of the planned run, over which the policy settles
+
+    _held_until = 0  # the number of transitions from which a policy that came from another agent learns
+
+    def _start_from(self, source: Agent) -> None:
+        self.context.inherited = True
+        self._held_until = self.context.n_observed + self.options.hold_steps
 
     def _plan(self) -> None:
         """Ask the planner for updates against dynamics from the model, which has just been fitted."""
@@ -38,6 +45,8 @@ class ModelBasedAgent(WithModel):
 
     def _explore(self, observations: Any) -> np.ndarray:
         if not self._n_updates and self._warming_up():
+            if self.context.inherited:
+                return self.policy.act(observations, self.rng, self._last_masks)
             return self.random_actions()
         if self._until_replan <= 0 or not self.context.online:  # it starts from a dataset
             self._replan()
@@ -70,6 +79,8 @@ class ModelBasedAgent(WithModel):
         self.model.stale = False
         if not self.planner.tabular:
             self.context.period, self.context.unrest = self._period(), self._anneal_factor()
+            if self.online and self.context.n_observed < self._held_until:
+                self.context.unrest = 0.0
         if self.planner.acts_with_model:
             self._planned_with = [self.rng.bit_generator.state, self.context.n_observed, self.context.unrest]
         self.model.fit()
@@ -161,7 +172,11 @@ class ModelBasedAgent(WithModel):
         } | (
             {}
             if self.planner.tabular
-            else {"settling": self._anneal_steps, "visits": self._visits.state_dict()}
+            else {
+                "settling": self._anneal_steps,
+                "visits": self._visits.state_dict(),
+                "start": [self.context.inherited, self._held_until],
+            }
         )
 
     def _restore(self, state: dict[str, Any]) -> None:
@@ -174,6 +189,7 @@ class ModelBasedAgent(WithModel):
         if not self.planner.tabular:
             self._anneal_steps = state["settling"]
             self._visits.load_state_dict(state["visits"])
+            context.inherited, self._held_until = state["start"]
         if self._planned_with is not None and self._n_updates:  # hand the planner the same dynamics again
             self.rng.bit_generator.state, context.n_observed, context.unrest = self._planned_with
             self._plan()

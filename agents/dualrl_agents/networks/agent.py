@@ -17,6 +17,7 @@ from dualrl_agents.networks.learner import NetworkLearner
 from dualrl_agents.options import Options
 from dualrl_plugins.core import registry
 from dualrl_plugins.core.checks import check_number
+from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.data.episodes import ONE_STEP
 from dualrl_plugins.data.replay import Transitions, map_leaves
 from dualrl_plugins.interfaces.objective import Objective, Progress
@@ -40,6 +41,12 @@ class LearnerOptions(Options):
     """The integral and proportional gains on a price's logarithm, per unit of relative excess."""
     random_share: tuple[float, float] = (0.5, 0.02)
     """The share of random actions at first, and after a fifth of the run, for networks that know no log."""
+    exploration: float = 0.3
+    """The share of its policy's randomness that a network which knows a log explores with."""
+    live_pace: float = 0.1
+    """The share of its default learning rate at which it goes on online."""
+    own_emphasis: float = 4.0
+    """How many times as often as the log's rows it draws its own, up to half of a batch."""
     learning_starts: int = 200
     """Online, how many transitions networks wait for."""
     train_freq: int | None = None
@@ -56,6 +63,9 @@ class LearnerOptions(Options):
             raise ValueError(f"random_share must be a first and a last share, not {self.random_share!r}.")
         shares = tuple(check_number("random_share", share, 0, 1) for share in self.random_share)
         object.__setattr__(self, "random_share", shares)
+        check_number("exploration", self.exploration, 0, 1)
+        check_number("live_pace", self.live_pace, open_low=True)
+        check_number("own_emphasis", self.own_emphasis, 1)
         self.check_counts("learning_starts", least=0)
         self.check_choice("cuda_graphs", False, True)
         self.check_counts("train_freq", "gradient_steps")
@@ -107,9 +117,9 @@ class LearnerAgent(Agent):
     def new_progress(self) -> Progress:
         return Progress(float(self.gamma), self.online, self.solver.follows_flow)
 
-    def require_fields(self, fields: Sequence[str]) -> None:
-        for field in fields if self.dataset is not None else ():
-            if getattr(self.dataset, field) is None:
+    def require_fields(self, fields: Sequence[str], dataset: Dataset | None) -> None:
+        for field in fields if dataset is not None else ():
+            if getattr(dataset, field) is None:
                 hint = f" {ONE_STEP}" * (field == "next_observations")
                 raise ValueError(f"{type(self).__name__} needs a dataset with {field} here.{hint}")
 
@@ -166,6 +176,9 @@ class LearnerAgent(Agent):
         self._finish()
 
     # Hooks
+
+    def _start_from(self, source: Agent) -> None:
+        self.learner.start_from(getattr(source, "learner", None))
 
     def _explore(self, observations: Any) -> np.ndarray:
         return self.learner.explore(observations)

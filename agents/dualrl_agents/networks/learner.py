@@ -6,13 +6,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box
 
+from dualrl_agents.starting import copy_alike
 from dualrl_plugins.core.schedules import Schedule
 from dualrl_plugins.data.episodes import first_rows
 from dualrl_plugins.data.replay import Replay, Transitions, as_tensors, map_leaves
 from dualrl_plugins.interfaces.objective import Networks, Objective
 from dualrl_plugins.objectives.budgets import Budgeted
-from dualrl_plugins.solvers.batches import Batches
+from dualrl_plugins.objectives.tied import TiedToLog
+from dualrl_plugins.solvers.batches import Batches, Favoured
 from dualrl_plugins.solvers.graphs import Graphs
 from dualrl_plugins.solvers.network_problem import NetworkProblem
 from dualrl_plugins.solvers.scales import Scales
@@ -33,7 +36,7 @@ class NetworkLearner:
         self.objective.setup(Networks(self.policy))
         self.objective.to(agent.device)
         required = self.objective.needs - self.objective.optional
-        agent.require_fields([source for name, source in SOURCES.items() if name in required])
+        agent.require_fields([source for name, source in SOURCES.items() if name in required], replay.dataset)
         self.scales = Scales(self.policy, self.objective)
         self.batches = Batches(replay, self.policy, self.objective, self.scales, agent.batch_size)
         self.batches.seed = int(torch.randint(2**62, ()))
@@ -44,6 +47,7 @@ class NetworkLearner:
         self._rate = None if rate is None else Schedule("learning_rate", rate)
         self._owed = 0.0  # updates
         self.knows_log = False
+        self._held_until = 0  # the update from which the policy learns
         if agent.dataset is not None and "start_features" in self.objective.needs:
             self._take_starts(agent.dataset)
 
@@ -58,16 +62,39 @@ class NetworkLearner:
             firsts = first_rows(dataset.episode_ends)
             self.batches.start_masks = as_tensors(dataset.action_masks[firsts], self.agent.device)
 
+    def start_from(self, source: Any) -> None:
+        """`source` is the learner, if there is one, of the agent whose policy has been taken over."""
+        self.knows_log, self.scales.keeps_scaling = True, True
+        alike = type(source) is type(self) is NetworkLearner and source.agent.gamma == self.agent.gamma
+        if alike and isinstance(source.objective, TiedToLog) and copy_alike(source.objective, self.objective):
+            self.scales.load_state_dict(source.scales.state_dict() | {"keeps_scaling": True})
+            return
+        if isinstance(self.objective, TiedToLog):
+            self.objective.behaviour.load_state_dict(self.policy.actor.state_dict())
+        self._held_until = self.agent.options.hold_steps
+
     # Online
 
     def explore(self, observations: Any) -> np.ndarray:
         """A new policy turns greedy early, and then never tries the actions that would correct its critic."""
         agent, (first, last) = self.agent, self.agent.options.random_share
-        share = 0.0 if self.knows_log else max(first * (5 * agent._current_progress_remaining - 4), last)
+        if self.knows_log:
+            return self._near_policy(observations)
+        share = max(first * (5 * agent._current_progress_remaining - 4), last)
         if self.problem.updates and agent.rng.random() >= share:
             self.problem.verify()
             return self.policy.act(observations, agent.rng, agent._last_masks)
         return agent.random_actions()
+
+    def _near_policy(self, observations: Any) -> np.ndarray:
+        """A budget is kept by the policy's random actions, not by its best ones."""
+        agent, masks = self.agent, self.agent._last_masks
+        share = 1.0 if agent.options.budgets else agent.options.exploration
+        self.problem.verify()
+        if not isinstance(agent.action_space, Box):
+            return self.policy.act(observations, agent.rng if agent.rng.random() < share else None, masks)
+        best, drawn = (self.policy.act(observations, rng) for rng in (None, agent.rng))
+        return (best + share * (drawn - best)).clip(agent.action_space.low, agent.action_space.high)
 
     def observe(self, transitions: Transitions) -> None:
         pass
@@ -83,13 +110,15 @@ class NetworkLearner:
     def train(self) -> bool:
         agent, options = self.agent, self.agent.options
         if agent.online:
-            if len(agent.replay) < max(options.learning_starts, 1):
+            if len(self.batches.replay) < max(options.learning_starts, 1):
                 return False
             self._owed += agent.n_envs * (options.gradient_steps or 1) / (options.train_freq or 1)
         else:
             self._owed, self.knows_log = 1, True
         self.prepare()
-        self.objective.progress.learning_rate.fill_(self.learning_rate(agent._current_progress_remaining))
+        rate, policy_rate = self.learning_rates(agent._current_progress_remaining, self.problem.updates)
+        self.objective.progress.learning_rate.fill_(rate)
+        self.objective.progress.policy_rate.fill_(policy_rate)
         while self._owed >= 1:
             self._owed -= 1
             self.problem.update(agent.solver)
@@ -102,22 +131,34 @@ class NetworkLearner:
                 "The log used little of the actions' bounds, and the policy keeps to its range.", stacklevel=2
             )
         self.objective.progress.online = self.agent.online
-        self.scales.fit(*self._replays())
+        self.scales.fit(self.batches.replay)
+        self.batches.favoured = self._favoured()
         self.problem.value_span = self.scales.value_span + self._given_weights() / self.scales.units.unit
 
-    def _replays(self) -> list[Replay]:
-        return [self.batches.replay]
+    def _favoured(self) -> Favoured | None:
+        """Or a long log would drown what the agent finds out for itself."""
+        replay = self.batches.replay
+        if not (self.knows_log and 0 < replay.n_offline < len(replay) < 2 * replay.n_offline):
+            return None
+        own = torch.arange(replay.n_offline, len(replay), device=self.agent.device)
+        return Favoured(own, min(self.agent.options.own_emphasis * len(own) / len(replay), 0.5))
 
     def _given_weights(self) -> float:
         """How much a given α or λ can add to a return."""
         given = (getattr(self.objective.settings, name, None) or 0 for name in ("alpha", "entropy"))
         return sum(given) * self.scales.units.horizon
 
-    def learning_rate(self, progress_remaining: float) -> float:
-        """Decay settles the final policy, which is the one that the user gets."""
+    def learning_rates(self, remaining: float, update: int) -> tuple[float, float]:
+        """The networks' rate, and the policy's. Decay settles the final policy, which the user gets."""
+        agent, held = self.agent, update < self._held_until
         if self._rate is not None:
-            return self._rate(progress_remaining)
-        return self.objective.learning_rate * math.sin(progress_remaining * math.pi / 2) ** 2
+            return self._rate(remaining), 0.0 if held else self._rate(remaining)
+        first, final = self.objective.learning_rate, 0.0 if agent.online else self.objective.final_share
+        if agent.online and self.knows_log and not held:  # the policy is in use, and must not jitter
+            first *= agent.options.live_pace
+        rate = first * math.sin(max(remaining - final, 0) / (1 - final) * math.pi / 2) ** 2
+        own = max(rate, first / 2 * min(remaining / final, 1)) if final else rate
+        return rate, 0.0 if held else own
 
     def finish(self) -> None:
         self.problem.check()
@@ -156,6 +197,7 @@ class NetworkLearner:
             "seed": self.batches.seed,
             "owed": self._owed,
             "knows_log": self.knows_log,
+            "held_until": self._held_until,
             "starts": self.batches.starts,
         }
 
@@ -163,6 +205,6 @@ class NetworkLearner:
         self.problem.load_state_dict(state["problem"])
         self.scales.load_state_dict(state["units"])
         self.batches.seed, self._owed, self.knows_log = state["seed"], state["owed"], state["knows_log"]
-        dataset = self.agent.dataset
+        self._held_until, dataset = state["held_until"], self.agent.dataset
         if state["starts"] is not None and (dataset is None or dataset.start_observations() is None):
             self.batches.starts = map_leaves(lambda leaf: leaf.to(self.agent.device), state["starts"])

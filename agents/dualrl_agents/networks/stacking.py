@@ -55,14 +55,19 @@ class Stack:
     def learn_until(self, timestep: int) -> None:
         """Afterwards each agent can act, log and be saved as if it had come this far alone."""
         problem, first = self._problem, self.agents[0]
+        lead = problem.updates - first.num_timesteps
         schedule = [
-            [[agent.learner.learning_rate(1 - done / agent._total_timesteps)] for agent in self.agents]
+            [
+                agent.learner.learning_rates(1 - done / agent._total_timesteps, done + lead)
+                for agent in self.agents
+            ]
             for done in range(first.num_timesteps, timestep)
         ]
         start = problem.updates
         try:
             for rates in torch.tensor(schedule, device=first.device):
-                problem.objective.progress.learning_rate.copy_(rates)
+                problem.objective.progress.learning_rate.copy_(rates[:, :1])
+                problem.objective.progress.policy_rate.copy_(rates[:, 1:])
                 problem.update(first.solver)
             problem.check()
         finally:

@@ -104,8 +104,8 @@ def test_a_budget_binds_and_is_spent(cls):
         (DualV, {"alpha": 1.0, "alpha_share": 0.1}),
         (DualV, {"tied": False, "n_critics": 2}),
         (DualQ, {"tied": False, "extraction": "cloning"}),
-        (DualQ, {"mixing": "mixture"}),
-        (ILQ, {"extraction": "cloning"}),
+        (DualQ, {"min_likeness": 0.5}),
+        (ILQ, {"extraction": "cloning", "implicit_reward": True}),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(cls, settings):

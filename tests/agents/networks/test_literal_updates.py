@@ -11,12 +11,13 @@ from gymnasium.spaces import Box, Discrete
 
 from dualrl_plugins import Batch, Networks, get
 from dualrl_plugins.interfaces.objective import Progress
-from dualrl_plugins.losses import beyond_spread
+from dualrl_plugins.losses import Weighting, beyond_spread
 from dualrl_plugins.nn.policies import MlpPolicy
 from dualrl_plugins.objectives.bc import BC
 from dualrl_plugins.objectives.budgets import Budgeted
 from dualrl_plugins.objectives.dual_q import DualQ
 from dualrl_plugins.objectives.dual_v import DualV
+from dualrl_plugins.objectives.extraction import contrast
 from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.ilq import ILQ
 from dualrl_plugins.objectives.iql import IQL
@@ -116,23 +117,59 @@ def test_dual_v():
     assert found.item() == pytest.approx((1 - 1.5 + 1.25 + 2 - 0.75) / 2)  # V - γV' + y + y²/4
 
 
+def aimed_shift(objective, batch=BATCH):
+    """π and μ are both N(0, 1), so the slope in π's mean is minus the mean aim."""
+    return -slope(run(objective, batch)[0].auxiliary, objective.actor.net.bias_0)[0]
+
+
 def test_a_continuous_policy_climbs_as_far_as_the_critics_are_reliable():
     objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, reach=2.0, climb=3.0)
-    objective.confidence.fill_(0.25)
-    # The slope of 2 asks for more than the reach, 2·0.25. The weighted actions pull by 0.25.
-    assert slope(run(objective)[0].auxiliary, objective.actor.net.bias_0) == pytest.approx([-0.25 - 0.5])
+    objective.reliability.fill_(0.25), objective.evidence.means.copy_(torch.tensor([[1.0, 1, 1, 1, 0]]))
+    # The slope of 2 asks for more than the reach, 2·0.25. Each logged action is 0.5 from the other draw, so
+    # y = ±1/2 and the weights are 1.25 and 0.75.
+    assert aimed_shift(objective) == pytest.approx(0.5 + 0.5 * (1.25 - 0.75) / 2)
 
 
-@pytest.mark.parametrize(("actions", "expected"), [(None, 1 - 0.75 * 0.25), (Discrete(2), 1)])
-def test_a_continuous_policy_doubts_what_comes_through_v(actions, expected):
-    objective = build(DualV, actions, divergence=CHI2, n_critics=1)
-    batch = BATCH if actions is None else BATCH._replace(actions=torch.tensor([[0, 1]]))
-    means = torch.tensor([[1.0, 1, 1, 1, 3]])  # claims of size 1 beside errors of variance 3
-    objective.evidence.means.copy_(means)
-    statistics = run(objective, batch)[1] | {"evidence": means}
+def test_a_continuous_policy_doubts_what_comes_through_v():
+    objective = build(
+        DualV, divergence=CHI2, alpha=1.0, n_critics=1, reach=0.5, usual_doubt=0.2, frontier=1.0
+    )
+    objective.reliability.fill_(1), objective.evidence.means.copy_(torch.tensor([[1.0, 1, 1, 1, 4]]))
+    # The doubt is 0.8·0.75, which leaves a trust of (0.4/0.8)². The second state is better than half of them.
+    climb, lean = 0.5 * 0.25 * (1 + (1 - 0.5**2)) / 2, 0.4 * 0.125
+    assert aimed_shift(objective, BATCH._replace(discounts=torch.full((1, 2), 0.75))) == pytest.approx(
+        climb + lean
+    )
+
+
+@pytest.mark.parametrize("name", ["chi2", "kl", "hellinger"])
+def test_leaning_to_the_better_of_two_draws_moves_the_mean_as_weighting_does(name):
+    weighting, gain = Weighting(get("divergence", name)(), 100.0), 0.05
+    first, second = torch.randn(2, 200_000, generator=torch.Generator().manual_seed(0))
+    weights = weighting(gain * first)
+    weighted = (weights * (first - first.mean())).mean() / weights.mean()
+    leaning = (contrast(gain * (first - second) / 2, weighting) * (first - second)).mean()
+    assert leaning.item() == pytest.approx(weighted.item(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("reliability", "rates", "kept"),
+    [
+        (1, (0.1, 0.1), math.exp(-0.3)),
+        (1, (0, 0.1), 1),
+        (0.5, (0, 0.1), math.exp(-0.15)),
+        (0, (0.1, 0.1), 0),
+        (0, (0.1, 0), 1),
+    ],
+)
+def test_a_continuous_policy_decays_to_the_clone_and_is_it_without_evidence(reliability, rates, kept):
+    objective = build(DualV, divergence=CHI2, tether=3.0)
+    objective.reliability.fill_(reliability)
+    objective.progress.learning_rate.fill_(rates[0]), objective.progress.policy_rate.fill_(rates[1])
     with torch.no_grad():
-        objective.after_step(statistics)
-    assert objective.confidence.item() == pytest.approx(expected)
+        objective.actor.net.bias_0.fill_(1)
+        objective.extraction.after_step(objective)
+    assert objective.actor.net.bias_0.item() == pytest.approx(kept)
 
 
 def test_prices_do_not_swell_an_automatic_alpha():
