@@ -59,6 +59,8 @@ class Agent(Acting):
     needs_actions: ClassVar[bool] = True
     """False for an agent whose dataset may hold observations alone."""
     options: Any
+    inherits = False
+    """Whether the policy started as another agent's."""
 
     def __init__(
         self,
@@ -143,6 +145,8 @@ class Agent(Acting):
         self._build(policy)
         if earlier is not None:
             starting.copy_policy(earlier, self)
+            self.imprints, self.masked = [*earlier.imprints, *self.imprints], self.masked or earlier.masked
+            self.inherits = True
             self._start_from(earlier)
 
     @contextmanager
@@ -265,6 +269,11 @@ class Agent(Acting):
 
     def retrained(self, dataset: Dataset) -> Self:
         """A new agent with these settings that has learned as long from `dataset`, for cross-fitting."""
+        if self.inherits:
+            raise ValueError(
+                "This policy started as another agent's, so its learning cannot be repeated. Judge it on "
+                "episodes that neither has learned from."
+            )
         return checkpoints.twin(self, dataset).learn(self.num_timesteps, log_interval=None)
 
     @functools.cached_property
@@ -288,7 +297,9 @@ class Agent(Acting):
         parameters = load_path_or_dict
         if not isinstance(parameters, dict):
             own = {name: getattr(self.options, name) for name in self.options.__dataclass_fields__}
-            source = self.load(parameters, device=self.device, **own)
+            source = checkpoints.without_idle(
+                functools.partial(self.load, parameters, device=self.device), own
+            )
             for name in SPACES:
                 if repr(space_to_json(getattr(source, name))) != repr(space_to_json(getattr(self, name))):
                     raise ValueError(

@@ -1,8 +1,9 @@
 """What goes into a model file, and how an agent is rebuilt from it."""
 
 import dataclasses
+import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,7 @@ def save(agent: Agent, location: archive.Location, *, with_data: bool) -> None:
         "settings": stored_settings(agent),
         "counters": {name: getattr(agent, name) for name in COUNTERS},
         "episodes": [{"r": float(info["r"]), "l": int(info["l"])} for info in agent.ep_info_buffer or ()],
+        "inherits": agent.inherits,
         "imprints": agent.imprints,
         "state": agent._state(),
         "policy": dict(agent.policy.state_dict()),
@@ -116,9 +118,14 @@ def twin[A: "Agent"](agent: A, dataset: Dataset) -> A:
 
 def _build[A: "Agent"](cls: type[A], policy: str, env: Any, kept: dict[str, Any], given: dict[str, Any]) -> A:
     """A setting with no effect is refused if the caller gave it, and dropped if it is the file's."""
+    return without_idle(functools.partial(cls, policy, env, **given), kept)
+
+
+def without_idle[A](build: Callable[..., A], kept: dict[str, Any]) -> A:
+    """`build(**kept)`, less those settings that it refuses for having no effect."""
     while True:
         try:
-            return cls(policy, env, **kept, **given)
+            return build(**kept)
         except IdleSetting as error:
             if error.name not in kept:
                 raise
@@ -173,6 +180,7 @@ def _restore(agent: Agent, saved: dict[str, Any]) -> None:
             setattr(agent, name, saved[name])
         agent._env_unchecked = "inferred_spaces" not in saved
     agent.masked |= saved.get("masked", False)
+    agent.inherits = saved.get("inherits", False)
     for name in COUNTERS:
         setattr(agent, name, saved["counters"][name])
     agent.ep_info_buffer = deque(saved["episodes"], maxlen=agent._stats_window_size)

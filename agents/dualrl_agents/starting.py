@@ -27,8 +27,9 @@ def as_source(start_from: Any, cls: type[Agent]) -> Agent:
 def inherited(source: Agent, options: dict[str, Any]) -> dict[str, Any]:
     """`options`, with those that shape the policy as `source` has them."""
     layers = source.policy_kwargs | {"net_arch": source.policy.net_arch}
+    given = options | {"policy_kwargs": layers | (options.get("policy_kwargs") or {})}
     for name, value in (("policy_kwargs", layers), ("history", source.options.history)):
-        if options.get(name) not in (None, value):
+        if given.get(name) not in (None, value):
             raise ValueError(f"The policy of start_from settles {name}, as {value!r}. Leave that out.")
     return options | {"policy_kwargs": layers, "history": source.options.history}
 

@@ -25,7 +25,7 @@ def cross_fitted(agent: Any, dataset: Dataset, question: Question) -> Evidence:
     """
     dataset = getattr(dataset, "source", dataset)  # the log itself, if an agent has added its history
     evidence = question.ask(agent, dataset)
-    if not hasattr(agent, "retrained") or not agent.num_timesteps or not agent.imprints:
+    if not hasattr(agent, "retrained") or not (agent.num_timesteps or agent.inherits) or not agent.imprints:
         return evidence
     dataset = dataset.for_model(agent)
     share = max(seen_share(dataset, imprint) for imprint in agent.imprints)

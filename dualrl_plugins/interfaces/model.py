@@ -36,7 +36,7 @@ class Context:
     period: int = 0
     """The timesteps that this replanning has to serve, which set its budget. At 0, networks do not learn."""
     unrest: float = 1.0
-    """Falls from 1 near the end of an online `learn`. It scales optimism and the policy's learning rate."""
+    """Falls from 1 near the end of a `learn`. It scales optimism and the policy's learning rate."""
 
     inherited: bool = False
     """Whether the policy came from another agent, so that its input scaling must stay as it is."""

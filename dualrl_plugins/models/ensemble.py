@@ -108,12 +108,15 @@ class Ensemble(EnsembleSettings, Model):
 
     def reference(self, optimistic: bool) -> Reference:
         optimism, usual = self.optimism * self._decay() * optimistic, self.check.disagreement
+        if not (self.context.online or optimistic):
+            return Reference(self, -self.pessimism, usual)
         if self.check.signal < self.min_signal and not self.units.can_end:
             return Reference(self, optimism * self.sparse_reward_bonus, usual / self.sparse_reward_lead)
         return Reference(self, optimism * self.context.unrest, usual)
 
     def sample(self, count: int | None, rng: np.random.Generator) -> Members:
-        return Members(self, rng.permutation(self.n_members)[:count].tolist())
+        judge = None if self.context.online else self.reference(optimistic=False)
+        return Members(self, rng.permutation(self.n_members)[:count].tolist(), judge)
 
     def _train(self, count: int) -> None:
         """`network` is a running average of the learner, whose high rate makes it quick but jittery.

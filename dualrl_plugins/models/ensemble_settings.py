@@ -19,6 +19,8 @@ class EnsembleSettings:
     termination: Known | None = None
     """If known: from tensors of observations, actions and next observations to a value for each row."""
     _: KW_ONLY
+    pessimism: float = 1.0
+    """Offline, the reward spreads that a step loses for each factor of e in the members' disagreement."""
     rate: float = 5e-3
     """The learning rate, unless the agent is given one."""
     weight_decay: float = 0.05
@@ -64,7 +66,7 @@ class EnsembleSettings:
             setattr(self, name, check_count(name, getattr(self, name)))
         for name in ("updates_per_step", "rate", "sparse_reward_lead", "min_decay"):
             check_number(name, getattr(self, name), open_low=True)
-        weights = "optimism", "weight_decay", "termination_weight", "sparse_reward_bonus"
+        weights = "optimism", "pessimism", "weight_decay", "termination_weight", "sparse_reward_bonus"
         for name in (*weights, "noise_floor", "min_signal", "state_margin", "reward_margin"):
             check_number(name, getattr(self, name))
         for name in ("averaged_parts", "widest_range"):

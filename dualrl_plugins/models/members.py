@@ -101,14 +101,18 @@ class EnsembleSimulator(Simulator):
 class Members(EnsembleSimulator):
     """Draws from the posterior. Each run of rows follows one member."""
 
-    def __init__(self, ensemble: Ensemble, chosen: Sequence[int]) -> None:
+    def __init__(self, ensemble: Ensemble, chosen: Sequence[int], judge: Reference | None = None) -> None:
+        """Rewards get the bonus of any `judge`."""
         super().__init__(ensemble, chosen)
-        self.n_models = len(chosen)
+        self.n_models, self._judge = len(chosen), judge
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         inputs = self._units.inputs(observations, actions)
         means, *rest = split(run_members(self._layers, inputs.view(self.n_models, -1, inputs.shape[1])))
-        return self._draw(observations, actions, [self._pool(means), *rest], generator)
+        step = self._draw(observations, actions, [self._pool(means), *rest], generator)
+        if self._judge is None:
+            return step
+        return step._replace(rewards=step.rewards + self._judge.bonus_for(observations, actions))
 
     def _pool(self, values: Tensor) -> Tensor:
         return values.flatten(0, 1)
@@ -118,7 +122,7 @@ class Reference(EnsembleSimulator):
     """The members' average, which is the least-squares estimate under the posterior.
 
     Rewards rise by `optimism` reward spreads for each factor of e by which the members disagree more than
-    `usual`.
+    `usual`. A negative one is pessimism.
     """
 
     def __init__(self, ensemble: Ensemble, optimism: float, usual: float) -> None:
@@ -127,16 +131,28 @@ class Reference(EnsembleSimulator):
         self._per_usual = torch.full_like(spreads, 1 / (len(spreads) * max(usual, 1e-12) ** 2))
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
-        inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
-        means, *rest = split(run_members(self._layers, inputs))
+        means, *rest = self._outputs(observations, actions)
         average = self._pool(means)
         following, rewards, ending, _ = self._draw(observations, actions, [average, *rest], generator)
         variances = disagreement(means, average)
         if self._bonus:
-            excess = (variances @ self._per_usual).clamp_(min=1).log_()
-            return Step(following, rewards.add(excess, alpha=self._bonus / 2), ending)
+            rewards = rewards + self._bonus_at(variances)
+        if self._bonus > 0:
+            return Step(following, rewards, ending)
         uncertainty = variances.sqrt_().mul_(self._units.target_spread)[:, :-1]
         return Step(following, rewards, ending, uncertainty.reshape(observations.shape))
+
+    @torch.no_grad()
+    def bonus_for(self, observations: Tensor, actions: Tensor) -> Tensor:
+        means = self._outputs(observations, actions)[0]
+        return self._bonus_at(disagreement(means, self._pool(means)))
+
+    def _bonus_at(self, variances: Tensor) -> Tensor:
+        return self._bonus / 2 * (variances @ self._per_usual).clamp_(min=1).log_()
+
+    def _outputs(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, ...]:
+        inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
+        return split(run_members(self._layers, inputs))
 
     def _pool(self, values: Tensor) -> Tensor:
         return values.mean(0)

@@ -86,14 +86,19 @@ class RecoveredReward(nn.Module):
         sample, ended = expert if others is None else others, expert.terminations
         self.embedding.scaler.fit(sample.observations)
         shown = self.points(spaced(expert))
-        width = self._rule.reward_width * float(torch.cdist(self.points(spaced(sample)), shown).mean())
-        self.learned = {"steps": summarise(shown), "width": max(width, 1e-3)}
+        distance = float(torch.cdist(self.points(spaced(sample)), shown).mean())
+        self.learned = {"steps": summarise(shown), "distance": max(distance, 1e-3)}
         # An expert who mostly ends goes on being paid after such an end, or the agent would avoid it. Only
         # one who ends sooner than others do is known to seek that end, and is paid in full.
         if ended.sum() >= (expert.truncations & ~ended).sum().clamp(min=1):
             hurries = others is not None and ended.float().mean() > others.terminations.float().mean()
             pay = 1.0 if hurries else float(self._pay(shown).mean())
-            endings = summarise(self.points(spaced(expert.rows(ended))))
+            before = torch.arange(
+                math.ceil(MIN_GROUP / int(ended.sum())), device=ended.device
+            )  # fill a group
+            endings = summarise(
+                self.points(spaced(expert.rows((ended.nonzero() - before).flatten().clamp(min=0))))
+            )
             self.learned |= {"endings": endings, "after_ending": pay * gamma / (1 - gamma)}
 
     def forward(self, rows: Transitions) -> Tensor:
@@ -109,15 +114,19 @@ class RecoveredReward(nn.Module):
         if "endings" in self.learned and rows.terminations.any():
             centres, variances = (part.to(arrived.device) for part in self.learned["endings"])
             gaps = [torch.cdist(self.points(part), centres) for part in chunks(rows.rows(rows.terminations))]
-            arrived[rows.terminations] = (torch.cat(gaps) <= self.learned["width"] + variances.sqrt()).any(1)
+            arrived[rows.terminations] = (torch.cat(gaps) <= self._width + variances.sqrt()).any(1)
         return arrived
+
+    @property
+    def _width(self) -> float:
+        return self._rule.reward_width * self.learned["distance"]
 
     def _pay(self, points: Tensor) -> Tensor:
         """Several groups count, so that where the expert stays pays more than where it only passes."""
         centres, variances = (part.to(points.device) for part in self.learned["steps"])
         squares = torch.cdist(points, centres).square() + variances
         nearest = squares.topk(math.ceil(self._rule.nearest_share * len(centres)) or 1, largest=False).values
-        return (-nearest.sqrt().mean(1) / self.learned["width"]).exp()
+        return (-nearest.sqrt().mean(1) / self._width).exp()
 
     def get_extra_state(self) -> dict[str, Any]:
         return self.learned

@@ -20,6 +20,7 @@ from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.nn.guard import LastGood
 from dualrl_plugins.nn.multiplier import Multiplier
 from dualrl_plugins.solvers.actor_critic_settings import ActorCriticSettings
+from dualrl_plugins.solvers.log_tie import LogTie
 from dualrl_plugins.solvers.planning_critic import PlanningCritic, lambda_returns
 from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
@@ -81,6 +82,7 @@ class ActorCritic(ActorCriticSettings, Planner):
         self.n_steps = self.horizon or self.min_horizon
         self._bound: float | None = None
         self._n_scaled, self._kl = 0, 0.0
+        self.tie: LogTie | None = None
 
     # The two updates
 
@@ -113,6 +115,13 @@ class ActorCritic(ActorCriticSettings, Planner):
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
         self.n_steps = self.horizon or self._suited_horizon()
+        if self.context.online or self.log_reach is None:
+            self.tie = None
+        elif self.tie is None:
+            self.tie = LogTie(self.context, self).to(self.policy.device)
+            if not (self.critic.scale or self.context.inherited):
+                self.tie.clone_log()
+            self.tie.measure(self.log_reach)
         return True
 
     def _decay(self) -> float:
@@ -135,7 +144,8 @@ class ActorCritic(ActorCriticSettings, Planner):
     def _run(self, dynamics: Simulator, bound: float | None) -> None:
         context, self._bound = self.context, bound
         per_timestep = self.updates_per_step * self._decay() if context.online else 1
-        last_good = LastGood(self._actor_adam, self._critic_adam, tensors=self.multiplier.buffers())
+        multipliers = [*self.multiplier.buffers(), *(self.tie.buffers() if self.tie else ())]
+        last_good = LastGood(self._actor_adam, self._critic_adam, tensors=multipliers)
         units = self.critic.get_extra_state()
         self._improve(dynamics, math.ceil(per_timestep * context.period / self.n_phases))
         if not last_good.is_finite():
@@ -218,6 +228,8 @@ class ActorCritic(ActorCriticSettings, Planner):
         """Descend `loss`, within the bound if there is one. `distribution` is the actor's at `features`."""
         if isinstance(distribution, Gaussian):
             loss = loss + self.saturation_weight * distribution.saturation().mean()
+        if self.tie is not None:
+            loss = loss + self.tie.penalty(features, distribution)
         if self._bound is not None:
             divergence = distribution.kl(self.q.forward(features, allow_bfloat16=True)).mean()
             loss = loss + self.multiplier.value * divergence
@@ -242,13 +254,14 @@ class ActorCritic(ActorCriticSettings, Planner):
             "train/kl": self._kl,
             "train/kl_multiplier": float(self.multiplier.value),
             "train/value": self.critic.offset,
-        }
+        } | ({"train/log_multiplier": float(self.tie.multiplier.value)} if self.tie else {})
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "critic": dict(self.critic.state_dict()),
             "adams": [self._actor_adam.state_dict(), self._critic_adam.state_dict()],
             "figures": [float(self.multiplier.log_value), self._n_scaled, self._kl],
+            "tie": self.tie and dict(self.tie.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -257,3 +270,6 @@ class ActorCritic(ActorCriticSettings, Planner):
             adam.load_state_dict(saved)
         log_multiplier, self._n_scaled, self._kl = state["figures"]
         self.multiplier.log_value.fill_(log_multiplier)
+        self.tie = state["tie"] and LogTie(self.context, self).to(self.policy.device)
+        if self.tie is not None:
+            self.tie.load_state_dict(state["tie"])

@@ -35,6 +35,10 @@ class ActorCriticSettings:
     min_multiplier: float = 1e-4
     max_multiplier: float = 1e4
     """The weight on KL: how fast it moves, where it starts, and what it stays between."""
+    log_reach: float | None = 0.05
+    """Offline, scales how far the policy may go from a clone of the log. None trusts the model."""
+    max_cloning_updates: int = 8000
+    """The log is cloned first, in an update for every four rows, up to this many."""
     rescale_rate: float = 0.05
     """The share of the way that the critic's units move to those of each rollout's returns."""
     refit_growth: float = 1.05
@@ -46,6 +50,8 @@ class ActorCriticSettings:
     def __post_init__(self) -> None:
         self.horizon = None if self.horizon is None else check_count("horizon", self.horizon)
         check_number("noise", self.noise, *map(math.exp, LOG_STD_RANGE))
+        if self.log_reach is not None:
+            check_number("log_reach", self.log_reach, open_low=True)
         check_number("trace_decay", self.trace_decay, 0, 1)
         check_number("saturation_weight", self.saturation_weight)
         check_number("rescale_rate", self.rescale_rate, 0, 1)
@@ -53,6 +59,7 @@ class ActorCriticSettings:
         check_number("min_multiplier", self.min_multiplier, open_low=True)
         check_number("max_multiplier", self.max_multiplier, self.min_multiplier)
         check_number("first_multiplier", self.first_multiplier, self.min_multiplier, self.max_multiplier)
+        self.max_cloning_updates = check_count("max_cloning_updates", self.max_cloning_updates, least=0)
         for name in ("warmup_per_dimension", "min_horizon", "decay_rows"):
             setattr(self, name, check_count(name, getattr(self, name)))
         self.max_horizon = check_count("max_horizon", self.max_horizon, least=self.min_horizon)

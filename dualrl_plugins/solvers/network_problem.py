@@ -38,6 +38,7 @@ class NetworkProblem(DualProblem):
         self._acts = torch.cat(
             [p.new_full((p.numel(),), p in acting, dtype=torch.bool) for p in self.trained.values()]
         )
+        self._n_shared = sum(p.numel() for name, p in self.trained.items() if name.startswith("extractor."))
         self.updates, self.value_span, self.device = 0, float("inf"), self._paces.device
         self.statistics: Statistics = {}
         self.held_batch: Batch | None = None  # while a graph is recorded
@@ -79,7 +80,10 @@ class NetworkProblem(DualProblem):
     def apply(self, gradients: Sequence[Tensor]) -> None:
         progress = self.objective.progress
         own, rate = map(self._for_each_weight, (progress.policy_rate, progress.learning_rate))
-        self.optimiser.step(gradients, own.where(self._acts, rate) * self._paces)
+        rates = own.where(self._acts, rate)
+        if self._extractor is not None:  # it serves the policy and the critics alike, and comes first
+            rates[: self._n_shared] = own.minimum(rate)
+        self.optimiser.step(gradients, rates * self._paces)
         with torch.no_grad():
             progress.updates.add_(1)
             self.objective.after_step(self._fresh)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import distributions
 
 from dualrl_agents import CDPO, HUCRL, PSRL
-from dualrl_plugins import MPC, Dataset, Model, Simulator, Step
+from dualrl_plugins import MPC, Dataset, Dyna, Ensemble, Model, Simulator, Step, get
 from dualrl_plugins.nn.distributions import Categorical, Gaussian
 from dualrl_plugins.nn.multiplier import Multiplier
 from dualrl_plugins.solvers.planning_critic import lambda_returns
@@ -49,6 +49,7 @@ def build(solver, model, discrete=False, cls=CDPO, period=200, step=0.0, **optio
         observation_space=spaces.Box(-9, 9, (1,)),
         action_space=spaces.Discrete(3, start=-1) if discrete else spaces.Box(-2, 2, (1,)),
     )
+    solver = get("solver", solver)(log_reach=None) if isinstance(solver, str) else solver
     small = {"batch_size": 32, "policy_kwargs": {"net_arch": [16]}, "learning_rate": 0.01, "seed": 0}
     return cls("MlpPolicy", dataset=data, model=model, solver=solver, replan_every=period, **small | options)
 
@@ -131,6 +132,61 @@ def test_mpc_holds_the_bound_at_each_state(discrete):
         q, policy = agent.planner.plans(state, torch.Generator().manual_seed(0))
         assert float(policy.kl(q)) <= 0.02
         assert discrete or policy.raw_mean < q.raw_mean
+
+
+def offline(actions, space, solver, model):
+    states = np.random.default_rng(0).uniform(-1, 1, (len(actions), 1)).astype(np.float32)
+    data = Dataset(states, actions, 0 * states, states, action_space=space)
+    return CDPO(
+        "MlpPolicy",
+        dataset=data,
+        model=model,
+        solver=solver,
+        policy_kwargs={"net_arch": [16]},
+        batch_size=64,
+        learning_rate=0.005,
+        seed=0,
+    )
+
+
+@pytest.mark.parametrize(("noise", "low", "high"), [(0.05, -0.05, 0.05), (0.6, 0.1, 1.0)])
+def test_offline_the_policy_leaves_the_log_as_far_as_the_log_explores(noise, low, high):
+    states = np.random.default_rng(0).uniform(-1, 1, (2000, 1)).astype(np.float32)
+    actions = 0.3 * states + noise * np.random.default_rng(1).uniform(-1, 1, states.shape).astype(np.float32)
+    agent = offline(actions, spaces.Box(-1, 1, (1,)), "backprop", Fixed(Bandit(1.0), Bandit(1.0))).learn(300)
+    shift = (agent.predict(states, deterministic=True)[0] - 0.3 * states).mean()
+    assert low < shift < high
+    if noise > 0.1:  # its square is 0.05 times the noise's variance, times that over the explained one
+        assert shift == pytest.approx((0.05 * 0.12 * 0.12 / 0.03) ** 0.5, rel=0.35)
+
+
+def test_offline_a_discrete_action_that_the_log_never_took_is_not_chosen():
+    states = np.random.default_rng(0).uniform(-1, 1, (2000, 1))
+    model = Fixed(Bandit(2.0), Bandit(2.0))
+    tied, free = (
+        offline((states[:, 0] > 0).astype(int), spaces.Discrete(3), Dyna(log_reach=reach), model).learn(100)
+        for reach in (0.05, None)
+    )
+    assert best(free) == 2
+    assert tied.predict(STATES, deterministic=True)[0].max() == 1
+
+
+def test_offline_a_step_loses_reward_by_the_members_disagreement():
+    data = Dataset.collect("Pendulum-v1", n_steps=300)
+    model = Ensemble(hidden=[16], pessimism=2.0, min_first_updates=30)
+    model = CDPO("MlpPolicy", dataset=data, model=model, replan_every=1, seed=0).learn(1).model
+    rows, actions = 5 * torch.tensor(data.observations[:20]), torch.tensor(data.actions[:20])
+
+    def rewards():
+        simulators = model.reference(optimistic=False), model.sample(None, np.random.default_rng(0))
+        return torch.stack([one.step(rows, actions, None).rewards for one in simulators])
+
+    cautious, model.pessimism = rewards(), 0.0
+    inputs = model.units.inputs(rows, actions).expand(5, -1, -1)
+    spread = model.network(inputs)[..., :4].var(0).mean(1).sqrt().detach()
+    expected = 2 * data.rewards.std() * (spread / model.check.disagreement).clamp(min=1).log()
+    assert expected.max() > 1
+    torch.testing.assert_close(rewards() - cautious, expected.expand(2, -1).float(), rtol=0.1, atol=0.2)
 
 
 def test_psrl_follows_the_sample():

@@ -117,6 +117,8 @@ class DualAgent(LearnerAgent):
         # Only a Gaussian averages good episodes with bad, and under a budget returns do not rank them.
         if options.budgets or not continuous:
             defaults["reference_share"] = 1.0
+        if options.learning_rate is not None:
+            options.refuse("final_share", because="with a learning_rate of your own")
         if options.budgets:  # prices reach the policy through the critics, which must learn to the end
             defaults["final_share"] = 0.0
         if continuous:

@@ -78,25 +78,27 @@ class ILQ(DualAgent):
         if others and others[0].actions is None:
             raise ValueError("The supplementary data needs actions. Only demonstrations can do without.")
         mixes = self.dataset is not None and (others or self.online)
+        if tabular:
+            self._check_actions_can_show(can_explore=False)
+        if mixes and any(data.next_observations is None for data in (self.dataset, *others)):  # type: ignore[union-attr]
+            raise ValueError("To use other data beside demonstrations, both need next observations.")
+
+    def _check_actions_can_show(self, *, can_explore: bool) -> None:
         if (
             self.dataset is not None
             and self.dataset.actions is None
-            and not (others or self._can_explore(tabular))
+            and not (self.supplementary or can_explore)
         ):
             raise ValueError(
                 "These demonstrations have no actions, so only other data can show what actions do. Pass "
                 "supplementary=, or learn a network with online=True."
             )
-        if mixes and any(data.next_observations is None for data in (self.dataset, *others)):  # type: ignore[union-attr]
-            raise ValueError("To use other data beside demonstrations, both need next observations.")
-
-    def _can_explore(self, tabular: bool) -> bool:
-        return self.online and not tabular
 
     def _setup_learn(self, *arguments: Any) -> Any:
         if self.dataset is None:
             raise ValueError("ILQ learns from demonstrations. Pass them as dataset=.")
         tabular = isinstance(self.learner, ImitationTables)  # tables keep their counts
+        self._check_actions_can_show(can_explore=self.online)
         if self.online and self.options.implicit_reward:
             raise ValueError("With implicit_reward, ILQ cannot learn online. Load it again with online=True.")
         if self._was_supplied and not (tabular or self.online or self.supplementary):
@@ -138,6 +140,8 @@ class ILQ(DualAgent):
             return NetworkLearner(self, self._objective(ilq.ILQ, **defaults), Replay(shown, 1, self.device))
         self.require_fields(["next_observations"], shown)
         options.refuse("reference_share", because="on ILQ, which weighs rows by their likeness")
+        if shown is not None and self.supplementary is None:
+            options.refuse("min_likeness", because="without supplementary data")
         rule = ImitationRule(**options.given(*IMITATION))
         self.settle(**dataclasses.asdict(rule))
         return ImitationNetworks(self, self._objective(dual_q.DualQ, **DEFAULTS), rule)

@@ -30,10 +30,13 @@ class ImitationNetworks(NetworkLearner):
         super().__init__(agent, objective, Replay(paid, agent.options.buffer_size, agent.device))
         self.scales.reward_bounds = 0.0, 1 / (1 - agent.gamma)  # the pay after an end is no stray
 
-    def _paid(self, agent: ILQ, shown: Dataset, others: Dataset | None) -> Dataset | None:
+    def _paid(
+        self, agent: ILQ, shown: Dataset, others: Dataset | None, *, refit: bool = True
+    ) -> Dataset | None:
         """The rows that have actions, demonstrations first, with the recovered reward."""
         expert, rest = (data and as_tensors(Transitions.of(data), agent.device) for data in (shown, others))
-        self.reward.fit(expert, rest, agent.gamma)
+        if refit:
+            self.reward.fit(expert, rest, agent.gamma)
         parts, alike = [], []
         if shown.actions is not None:
             parts.append(_with_rewards(shown, self.reward(expert)))
@@ -82,8 +85,11 @@ class ImitationNetworks(NetworkLearner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        if self.agent.dataset is None:  # demonstrations that are given again decide the reward
-            self.reward.load_state_dict(state["reward"])
+        agent: Any = self.agent
+        if agent.dataset is None or (state["supplied"] and agent.supplementary is None):
+            self.reward.load_state_dict(state["reward"])  # the data that decided it is not all here
+            paid = agent.dataset and self._paid(agent, agent.dataset, None, refit=False)
+            self.batches.replay = Replay(paid, agent.options.buffer_size, agent.device)
         own = self.batches.replay
         if len(own) == own.n_offline and (collected := self.agent.replay.collected()):
             self.observe(collected)

@@ -18,11 +18,11 @@ class ModelBasedAgent(WithModel):
     _planned_with: Any = None  # what shaped the latest replanning's dynamics, if acting needs them
     _anneal_steps = 0.0  # the timesteps, at the end of the planned run, over which the policy settles
 
-    _held_until = 0  # the number of transitions from which a policy that came from another agent learns
+    _held_steps = 0  # for which a policy that came from another agent has yet to stand still
 
     def _start_from(self, source: Agent) -> None:
         self.context.inherited = True
-        self._held_until = self.context.n_observed + self.options.hold_steps
+        self._held_steps = self.options.hold_steps
 
     def _plan(self) -> None:
         """Ask the planner for updates against dynamics from the model, which has just been fitted."""
@@ -79,8 +79,8 @@ class ModelBasedAgent(WithModel):
         self.model.stale = False
         if not self.planner.tabular:
             self.context.period, self.context.unrest = self._period(), self._anneal_factor()
-            if self.online and self.context.n_observed < self._held_until:
-                self.context.unrest = 0.0
+            if self._held_steps > 0:
+                self.context.unrest, self._held_steps = 0.0, self._held_steps - self.context.period
         if self.planner.acts_with_model:
             self._planned_with = [self.rng.bit_generator.state, self.context.n_observed, self.context.unrest]
         self.model.fit()
@@ -99,7 +99,7 @@ class ModelBasedAgent(WithModel):
 
     def _anneal_factor(self) -> float:
         """The user gets the last policy, so it should have settled, and stopped seeking what is new."""
-        if not self.online or self._anneal_steps < self.options.min_anneal_steps:
+        if self._anneal_steps < self.options.min_anneal_steps:
             return 1.0
         return min(
             max(
@@ -175,7 +175,7 @@ class ModelBasedAgent(WithModel):
             else {
                 "settling": self._anneal_steps,
                 "visits": self._visits.state_dict(),
-                "start": [self.context.inherited, self._held_until],
+                "start": [self.context.inherited, self._held_steps],
             }
         )
 
@@ -189,7 +189,7 @@ class ModelBasedAgent(WithModel):
         if not self.planner.tabular:
             self._anneal_steps = state["settling"]
             self._visits.load_state_dict(state["visits"])
-            context.inherited, self._held_until = state["start"]
+            context.inherited, self._held_steps = state["start"]
         if self._planned_with is not None and self._n_updates:  # hand the planner the same dynamics again
             self.rng.bit_generator.state, context.n_observed, context.unrest = self._planned_with
             self._plan()

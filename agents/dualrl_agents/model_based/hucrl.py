@@ -59,7 +59,7 @@ class HUCRL(ModelBasedAgent):
         if not isinstance(self.observation_space, spaces.Box):
             raise ValueError(f"HUCRL needs Box observations and MlpPolicy, not {self.observation_space}.")
         super()._setup_model()
-        if not isinstance(self.planner, ActorCritic):
+        if not all(hasattr(self.planner, name) for name in ("draw_starts", "state_values", "critic")):
             raise ValueError("HUCRL needs a solver with a critic, such as dyna, backprop or mpc.")
         policy = self.policy
         sizes = [policy.n_features, *policy.net_arch, spaces.flatdim(self.observation_space)]

@@ -28,7 +28,7 @@ class ModelBasedOptions(Options):
     learning_starts: int | None = None
     """How many transitions to have, a dataset's included, before planning. None leaves it to the solver."""
     anneal_share: float = 0.3
-    """The last share of an online `learn`, over which networks' optimism and learning rate fall."""
+    """The last share of a `learn`, over which networks' optimism and learning rate fall."""
     min_anneal_steps: int = 60
     """They do not fall where that would take fewer timesteps than this."""
     min_anneal_factor: float = 0.05

@@ -44,6 +44,8 @@ class NetworkLearner:
         if agent.options.cuda_graphs:
             self.problem.graphs = Graphs(self.problem)
         rate = agent.options.learning_rate
+        if rate is not None:
+            options.refuse("live_pace", because="with a learning_rate of your own")
         self._rate = None if rate is None else Schedule("learning_rate", rate)
         self._owed = 0.0  # updates
         self.knows_log = False
@@ -65,12 +67,14 @@ class NetworkLearner:
     def start_from(self, source: Any) -> None:
         """`source` is the learner, if there is one, of the agent whose policy has been taken over."""
         self.knows_log, self.scales.keeps_scaling = True, True
-        alike = type(source) is type(self) is NetworkLearner and source.agent.gamma == self.agent.gamma
-        if alike and isinstance(source.objective, TiedToLog) and copy_alike(source.objective, self.objective):
-            self.scales.load_state_dict(source.scales.state_dict() | {"keeps_scaling": True})
-            return
-        if isinstance(self.objective, TiedToLog):
-            self.objective.behaviour.load_state_dict(self.policy.actor.state_dict())
+        own = getattr(self.objective, "inner", self.objective)
+        if isinstance(own, TiedToLog):
+            alike = type(source) is type(self) is NetworkLearner and source.agent.gamma == self.agent.gamma
+            if alike and copy_alike(source.objective, self.objective):
+                self.agent.options.refuse("hold_steps", because="where the critics are taken over too")
+                self.scales.load_state_dict(source.scales.state_dict() | {"keeps_scaling": True})
+                return
+            own.behaviour.load_state_dict(self.policy.actor.state_dict())
         self._held_until = self.agent.options.hold_steps
 
     # Online
@@ -163,6 +167,11 @@ class NetworkLearner:
     def finish(self) -> None:
         self.problem.check()
         self.objective.finish()
+        if 0 < self.problem.updates <= self._held_until and not self.agent.online:
+            warnings.warn(
+                f"The policy is still that of start_from: it is held for hold_steps={self._held_until:,}.",
+                stacklevel=2,
+            )
 
     def publish(self) -> None:
         self.problem.verify()

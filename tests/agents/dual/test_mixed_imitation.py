@@ -146,6 +146,20 @@ def test_a_model_file_keeps_the_reward_and_none_of_the_steps():
     )
 
 
+def test_the_reward_outlasts_the_supplementary_data_and_parameters_load(tmp_path):
+    rng = np.random.default_rng(0)
+    expert = gait(rng, falls=True)
+    agent = ILQ("MlpPolicy", dataset=expert, supplementary=gait(rng, shift=2.0), **SMALL).learn(2)
+    agent.save(path := tmp_path / "agent.zip")
+    loaded, asked = ILQ.load(path, dataset=expert), (expert.observations, None, expert.next_observations)
+    np.testing.assert_array_equal(loaded.reward(*asked), agent.reward(*asked))
+    np.testing.assert_allclose(loaded.learner.batches.replay.data.rewards[:-1], agent.reward(*asked)[:-1])
+    ending = loaded.learner.reward.learned["endings"][0]
+    assert torch.cdist(loaded.learner.reward.points(tensors(expert)), ending).min() > 0.05
+    agent.learn(2).set_parameters(path)
+    np.testing.assert_array_equal(agent.values(expert.observations), loaded.values(expert.observations))
+
+
 def test_lookalikes_are_found_again_after_loading(tmp_path):
     rng = np.random.default_rng(0)
     expert, path = gait(rng), tmp_path / "others.npz"
@@ -219,7 +233,7 @@ def test_what_needs_actions_says_so():
         with pytest.raises(ValueError, match="has no actions"):
             cls("MlpPolicy", dataset=seen, action_space=ACTIONS)
     with pytest.raises(ValueError, match="supplementary="):
-        ILQ("MlpPolicy", dataset=seen, action_space=ACTIONS)
+        ILQ("MlpPolicy", dataset=seen, action_space=ACTIONS).learn(1)
     with pytest.raises(ValueError, match="needs actions"):
         ILQ("MlpPolicy", dataset=seen, supplementary=seen, action_space=ACTIONS)
     paid = Dataset(seen.observations, None, np.ones(len(seen)), seen.next_observations)

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from dualrl_agents import BC, CDPO, ILQ, Agent, DualQ, DualV
 from dualrl_plugins import Dataset, Ensemble
@@ -62,7 +63,7 @@ def test_a_policy_starts_another_agent_and_stands_until_its_critics_have_learned
     agent = Agent.load(file, env).learn(10)
     torch.testing.assert_close(agent.policy.actor.net.layers, source.policy.actor.net.layers)
     np.testing.assert_allclose(acts(agent, log), acts(source, log), atol=1e-6)
-    assert not torch.equal(agent.learn(30).policy.actor.net.layers[0], source.policy.actor.net.layers[0])
+    assert not torch.equal(agent.learn(60).policy.actor.net.layers[0], source.policy.actor.net.layers[0])
 
 
 @pytest.mark.parametrize("env", ENVS)
@@ -83,3 +84,26 @@ def test_a_policy_that_does_not_fit_is_refused():
         DualQ("MlpPolicy", "CartPole-v1", start_from=source, policy_kwargs={"net_arch": [8]})
     with pytest.raises(ValueError, match="without start_from"):
         DualQ("MlpPolicy", "CartPole-v1", hold_steps=5)
+
+
+def test_an_estimate_knows_the_log_that_the_first_agent_learned_from():
+    source = BC("MlpPolicy", dataset=(log := log_of("Pendulum-v1")), **SMALL).learn(2)
+    DualQ("MlpPolicy", "Pendulum-v1", start_from=source).save(file := io.BytesIO())
+    with pytest.raises(ValueError, match="neither has learned from"):
+        Agent.load(file).estimate_return(log)
+
+
+def test_offline_a_held_policy_stands_with_its_extractor_and_a_run_that_ends_so_is_reported():
+    class Layer(BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, 4)
+            self.layer = torch.nn.Linear(3, 4)
+
+        def forward(self, rows):
+            return self.layer(rows)
+
+    log, layers = log_of("Pendulum-v1"), {"net_arch": [8], "features_extractor_class": Layer}
+    source = BC("MlpPolicy", dataset=log, policy_kwargs=layers).learn(2)
+    with pytest.warns(UserWarning, match="hold_steps=1,000"):
+        agent = DualQ("MlpPolicy", dataset=log, start_from=source).learn(10)
+    np.testing.assert_array_equal(acts(agent, log), acts(source, log))
