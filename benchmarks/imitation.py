@@ -1,10 +1,10 @@
 """ILQ beside plain cloning as demonstrations get scarce, and with supplementary data.
 
     python benchmarks/imitation.py scarce OUT --data FOLDER
-    python benchmarks/imitation.py mixed OUT --data FOLDER --mujoco FOLDER
+    python benchmarks/imitation.py mixed OUT --data FOLDER
 
 `--data` holds imitation_cartpole.npz and imitation_pendulum.npz (the test rollouts of the `imitation`
-library) and pendulum_replay.npz; `--mujoco` the files of mujoco_data.py. Each seed draws its own
+library) and pendulum_replay.npz. Each seed draws its own
 episodes. Finished runs in OUT are skipped.
 """
 
@@ -70,7 +70,7 @@ def cloned(env_id, demonstrations, updates, seed):
 
 def ilq_run(arguments, env_id, demonstrations, seed, supplementary=None):
     run = {"agent": "il-q", "env": env_id, "timesteps": arguments.updates, "seeds": [seed], "eval_every": 0}
-    run["final_episodes"] = 10 if env_id.endswith("v5") else 50
+    run["final_episodes"] = 50
     for name, dataset in (("dataset", demonstrations), ("supplementary", supplementary)):
         if dataset is not None:
             path = arguments.out / f"{env_id}-{name}-{len(dataset)}-{seed}.npz"
@@ -117,20 +117,18 @@ def scarce(arguments, seeds):
 
 
 def mixed(arguments, seeds):
-    cases = {
-        "Pendulum-v1": [arguments.data / f"{name}.npz" for name in ("imitation_pendulum", "pendulum_replay")]
-    }
-    for env in ("HalfCheetah-v5", "Hopper-v5"):
-        cases[env] = [arguments.mujoco / f"{env}_{kind}.npz" for kind in ("medium", "replay")]
+    env = "Pendulum-v1"
+    expert, mediocre = (
+        Dataset.load(arguments.data / f"{name}.npz", env)
+        for name in ("imitation_pendulum", "pendulum_replay")
+    )
+    other = Dataset.concatenate([mediocre, Dataset.collect(env, None, 10_000)])
+    returns = [
+        [ilq_run(arguments, env, draw(env, expert, 1, seed), seed, data).result[RETURN] for seed in seeds]
+        for data in (None, other)
+    ]
     print("| Env | Expert | Mediocre data | ILQ | With supplementary data |\n" + "|---" * 5 + "|")
-    for env in arguments.envs or cases:
-        expert, mediocre = (Dataset.load(path, env) for path in cases[env])
-        other = Dataset.concatenate([mediocre, Dataset.collect(env, None, 10_000)])
-        returns = [
-            [ilq_run(arguments, env, draw(env, expert, 1, seed), seed, data).result[RETURN] for seed in seeds]
-            for data in (None, other)
-        ]
-        show(env, *(round(data.episode_returns().mean()) for data in (expert, mediocre)), *returns)
+    show(env, *(round(data.episode_returns().mean()) for data in (expert, mediocre)), *returns)
 
 
 if __name__ == "__main__":
@@ -138,8 +136,6 @@ if __name__ == "__main__":
     parser.add_argument("suite", choices=["scarce", "mixed"])
     parser.add_argument("out", type=Path)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--mujoco", type=Path)
-    parser.add_argument("--envs", nargs="+", help="which of the mixed suite's to run")
     parser.add_argument("--updates", type=int, default=20_000)
     parser.add_argument("--seeds", type=int, default=5)
     arguments = parser.parse_args()

@@ -49,6 +49,7 @@ def reward_correlation(folders, robot, agent):
 
 
 def measure(folders, robot, setting, seed):
+    timesteps = folders.timesteps or TIMESTEPS[setting]
     shown, unlabelled = inputs(folders, robot, int(setting) if setting.isdigit() else 1, seed)
     given, cloned = {"dataset": shown}, {"bc": shown} if setting.isdigit() else {}
     if setting == "online":
@@ -62,8 +63,11 @@ def measure(folders, robot, setting, seed):
     agents = {"ilq": ILQ("MlpPolicy", seed=seed, **given)}
     agents |= {name: BC("MlpPolicy", dataset=data, seed=seed) for name, data in cloned.items()}
     score = TASKS[f"{robot}_mixed"](folders).score
-    found = {name: round(score(agent.learn(TIMESTEPS[setting]))[0], 1) for name, agent in agents.items()}
-    return found | {"pearson": round(reward_correlation(folders, robot, agents["ilq"]), 3)}
+    found = {name: round(score(agent.learn(timesteps))[0], 1) for name, agent in agents.items()}
+    return found | {
+        "timesteps": timesteps,
+        "pearson": round(reward_correlation(folders, robot, agents["ilq"]), 3),
+    }
 
 
 if __name__ == "__main__":
@@ -74,6 +78,7 @@ if __name__ == "__main__":
     parser.add_argument("--robots", nargs="+", choices=ROBOTS, default=ROBOTS)
     parser.add_argument("--settings", nargs="+", choices=TIMESTEPS, default=list(TIMESTEPS))
     parser.add_argument("--seeds", nargs="+", type=int, default=range(5))
+    parser.add_argument("--timesteps", type=int, help="in place of each setting's own")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     lines = arguments.results.read_text().splitlines() if arguments.results.exists() else []

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-MEMORY = 100  # batches that the running means span
-
 
 class Evidence(nn.Module):
     """Each member never trains on one fold of the episodes, so every row has a member that can be tested."""
@@ -12,9 +10,9 @@ class Evidence(nn.Module):
     means: Tensor
     """Running means of 1, claim², claim·outcome, (claim·outcome)² and error²."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, memory: int) -> None:
         super().__init__()
-        self.count = count
+        self.count, self._memory = count, memory
         self.register_buffer("means", torch.zeros(1, 5))
 
     def held_out(self, groups: Tensor) -> Tensor:
@@ -32,7 +30,7 @@ class Evidence(nn.Module):
         return torch.stack([term.mean(-1) for term in terms], -1)
 
     def record(self, terms: Tensor) -> None:
-        self.means.lerp_(terms, 1 / MEMORY)
+        self.means.lerp_(terms, 1 / self._memory)
 
     @property
     def advantage_size(self) -> Tensor:
@@ -49,6 +47,6 @@ class Evidence(nn.Module):
         if self.count == 1:  # nothing can test it
             return torch.ones_like(rows)
         seen, claims, products, squares, _ = self.means.split(1, 1)
-        judged = rows.minimum(seen * (batch_size * MEMORY)).clamp(min=1)
+        judged = rows.minimum(seen * (batch_size * self._memory)).clamp(min=1)
         proven = products - standard_errors * (squares * seen / judged).sqrt()
         return (proven / claims.clamp(min=1e-30)).clamp(0, 1)

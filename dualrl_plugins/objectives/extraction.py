@@ -15,9 +15,6 @@ from dualrl_plugins.objectives.settings import MAX_WEIGHT
 if TYPE_CHECKING:
     from dualrl_plugins.objectives.tied import TiedToLog
 
-FAINT_RELIABILITY = 0.01
-MAX_STRAY = 2.0  # times the difference between two logged states
-
 
 class Reading(NamedTuple):
     """What the critics say of a batch. Shapes are (runs, rows), after the members' axis where it says."""
@@ -98,10 +95,13 @@ class DiscreteExtraction(Extraction):
     def _stray_loss(self, owner: TiedToLog, features: Tensor, masks: Tensor | None, alpha: Tensor) -> Tensor:
         """π reaches states that the log never did. Untrained there, it could do anything, and stay."""
         start, ahead, behind, *_ = features.split(max(features.shape[1] // 3, 1), 1) * 3
-        lengths = torch.linspace(0, MAX_STRAY, start.shape[1], device=features.device)[:, None]
+        lengths = (
+            owner.stray_reach[..., None]
+            * torch.linspace(0, 1, start.shape[1], device=features.device)[:, None]
+        )
         strays, masks = (
             start + lengths * (ahead - behind),
-            None if masks is None else masks[:, : len(lengths)],
+            None if masks is None else masks[:, : start.shape[1]],
         )
         with torch.no_grad():
             habits = owner.behaviour.forward(strays, masks, allow_bfloat16=True).mean()
@@ -194,7 +194,7 @@ class ContinuousExtraction(Extraction):
             rate, own = owner.progress.learning_rate, owner.progress.policy_rate
             kept = (-owner.tether * own.lerp(rate.minimum(own), owner.reliability)).exp()
             if owner.settings.alpha is None:  # with no evidence at all, π is μ, unless it is being held
-                kept = kept * (owner.reliability / FAINT_RELIABILITY + (own == 0)).clamp(max=1)
+                kept = kept * (owner.reliability / owner.faint_reliability + (own == 0)).clamp(max=1)
             owner.follow(owner.actor.net, owner.behaviour.net, 1 - kept)
 
 

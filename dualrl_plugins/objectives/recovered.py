@@ -9,7 +9,6 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from dualrl_plugins.core.checks import check_number
-from dualrl_plugins.data.fields import leaves
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.nn.scaling import make_scaler
 
@@ -48,7 +47,9 @@ class Embedding(nn.Module):
         self.register_buffer("axes", axes, persistent=False)
 
     def forward(self, values: Any) -> Tensor:
-        points = torch.cat([leaf.flatten(1) for _, leaf in leaves(self.scaler(values))], 1)
+        scaled = self.scaler(values)
+        parts = scaled.values() if isinstance(scaled, dict) else [scaled]
+        points = torch.cat([part.flatten(1) for part in parts], 1)
         return points if self.axes is None else points @ self.axes
 
 

@@ -23,12 +23,14 @@ class EvidenceSettings(DivergenceSettings):
     n_critics: int = 4
     n_steps: int = 1
     policy_interval: int = 2
+    memory: int = 100
     reference_share: float = 0.4
     standard_errors: float = 1.0
     significance: float = 3.0
     alpha_share: float = 0.5
     lift: float = 25.0
     stray_weight: float = 0.25
+    stray_reach: float = 2.0
     reach: float = 1.0
     climb: float = 1.5
     frontier: float = 0.75
@@ -37,6 +39,8 @@ class EvidenceSettings(DivergenceSettings):
     final_share: float = 0.25
     min_support: float = 0.002
     prior_rows: float = 120_000.0
+    max_decay: float = 4.0
+    faint_reliability: float = 0.01
     faint_share: float = 0.06
     clone_decay: float = 0.03
     evenness: float = 200.0
@@ -44,12 +48,13 @@ class EvidenceSettings(DivergenceSettings):
     momentum: float = 0.5
 
     def __post_init__(self) -> None:
-        for name in ("n_critics", "n_steps", "policy_interval"):
+        for name in ("n_critics", "n_steps", "policy_interval", "memory"):
             object.__setattr__(self, name, check_count(name, getattr(self, name)))
         for name in ("standard_errors", "significance", "reach", "climb", "tether"):
             check_number(name, getattr(self, name))
-        for name in ("stray_weight", "prior_rows", "clone_decay", "evenness"):
+        for name in ("stray_weight", "stray_reach", "prior_rows", "max_decay", "clone_decay", "evenness"):
             check_number(name, getattr(self, name))
+        check_number("faint_reliability", self.faint_reliability, 0, 1, open_low=True)
         check_number("faint_share", self.faint_share, open_low=True)
         check_number("value_pace", self.value_pace, open_low=True)
         check_number("lift", self.lift, 1, open_low=True)

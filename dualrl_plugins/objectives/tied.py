@@ -12,12 +12,12 @@ from dualrl_plugins.interfaces.solver import Losses
 from dualrl_plugins.losses import dual_metrics
 from dualrl_plugins.nn.actors import DiscreteActor
 from dualrl_plugins.nn.distributions import Distribution
-from dualrl_plugins.objectives.evidence import MEMORY, Evidence
+from dualrl_plugins.objectives.evidence import Evidence
 from dualrl_plugins.objectives.extraction import ContinuousExtraction, DiscreteExtraction, Reading
 from dualrl_plugins.objectives.settings import EvidenceSettings
 from dualrl_plugins.objectives.values import successor_values, value_losses
 
-MIN_RELIABILITY, MIN_UNIT, MAX_DECAY = 1e-4, 1e-5, 4.0
+MIN_RELIABILITY, MIN_UNIT = 1e-4, 1e-5
 
 
 class TiedToLog(Objective):
@@ -41,7 +41,10 @@ class TiedToLog(Objective):
     tether: Tensor
     min_support: Tensor
     stray_weight: Tensor
+    stray_reach: Tensor
     prior_rows: Tensor
+    max_decay: Tensor
+    faint_reliability: Tensor
     faint_share: Tensor
     clone_decay: Tensor
     reliability: Tensor
@@ -51,9 +54,11 @@ class TiedToLog(Objective):
 
     def idle_settings(self) -> set[str]:
         discrete, settings = isinstance(self.actor, DiscreteActor), self.settings
-        idle = {"smoothing"} if discrete else {"min_support", "stray_weight", "lift", "evenness"}
+        idle = (
+            {"smoothing"} if discrete else {"min_support", "stray_weight", "stray_reach", "lift", "evenness"}
+        )
         if discrete or settings.extraction != "auto":
-            idle |= {"reach", "climb", "frontier", "usual_doubt", "tether"}
+            idle |= {"reach", "climb", "frontier", "usual_doubt", "tether", "faint_reliability"}
         if self.progress.follows_flow:
             idle |= {"lift"}
         if settings.n_critics == 1:
@@ -63,7 +68,10 @@ class TiedToLog(Objective):
     def setup(self, make: Networks) -> None:
         count = self.settings.n_critics
         self.value, self.behaviour = make.value(), make.actor()
-        self.critics, self.evidence = make.critic(count, dueling=True, narrow=True), Evidence(count)
+        self.critics, self.evidence = (
+            make.critic(count, dueling=True, narrow=True),
+            Evidence(count, self.settings.memory),
+        )
         self.register_buffer("reliability", torch.zeros(1, 1))
         self.register_buffer("unit", torch.full((1, 1), 0.1))
         self.extraction = (
@@ -137,9 +145,9 @@ class TiedToLog(Objective):
         rows, evidence = self.progress.rows, self.evidence
         evidence.record(statistics["evidence"])
         self.reliability.copy_(evidence.reliability(rows, statistics["value"].shape[-1], self.significance))
-        self.unit.lerp_(statistics["outcome_size"].clamp(min=MIN_UNIT), 1 / MEMORY)
+        self.unit.lerp_(statistics["outcome_size"].clamp(min=MIN_UNIT), 1 / self.settings.memory)
         # Smoothing keeps luck out of a network. Where there is none to keep out, it would only blur.
-        prior = self.policy_interval * (self.prior_rows / rows).clamp(max=MAX_DECAY)
+        prior = self.policy_interval * (self.prior_rows / rows).minimum(self.max_decay)
         smoothing = prior * (1 - self.reliability) * ((evidence.noise_share - 1) / self.faint_share).exp()
         self.decay(self.critics.net.layers[::2], smoothing)
         self.decay(self.value.net.layers[:-2:2], smoothing * self.value_pace)

@@ -39,7 +39,9 @@ def fit(count=1500, spoil=None, **arguments):
         observation_space=spaces.Box(-np.inf, np.inf, (3,), np.float64),
         action_space=spaces.Box(-1, 1, (1,)),
     )
-    model = Ensemble(**{"n_members": 3, "hidden": [32, 32], "updates_per_step": 0.3} | arguments)
+    model = Ensemble(
+        **{"n_members": 3, "hidden": [32, 32], "updates_per_step": 0.3, "pessimism": 0.0} | arguments
+    )
     agent = CDPO("MlpPolicy", dataset=data, model=model, seed=0)
     if spoil is not None:
         agent.model._tally()  # first, so that the units stay the same

@@ -33,7 +33,7 @@ def test_policy_ratios_solve_the_regularised_choice(seed, name, size):
 
 @pytest.mark.parametrize(("true_share", "expected"), [(0.0, 0.0), (0.5, 0.5), (3.0, 1.0)])
 def test_reliability_is_the_share_of_a_held_out_claim_that_comes_true(true_share, expected):
-    generator, evidence = torch.Generator().manual_seed(0), Evidence(4)
+    generator, evidence = torch.Generator().manual_seed(0), Evidence(4, 100)
     for _ in range(100):
         claims, noise = torch.randn(2, 1, 256, generator=generator)
         held_out, outcomes = evidence.held_out(torch.arange(256)[None]), true_share * claims + noise

@@ -23,6 +23,8 @@ UNPROVABLE = 1e6  # standard errors
 class ImitationNetworks(NetworkLearner):
     """Learns from a replay of its own. `agent.replay` keeps what was collected, with the env's rewards."""
 
+    agent: ILQ
+
     def __init__(self, agent: ILQ, objective: Objective, rule: ImitationRule) -> None:
         self._rule, self.reward = rule, RecoveredReward(agent.observation_space, rule).to(agent.device)
         self._alike = torch.empty(0, dtype=torch.long)
@@ -34,7 +36,8 @@ class ImitationNetworks(NetworkLearner):
         self, agent: ILQ, shown: Dataset, others: Dataset | None, *, refit: bool = True
     ) -> Dataset | None:
         """The rows that have actions, demonstrations first, with the recovered reward."""
-        expert, rest = (data and as_tensors(Transitions.of(data), agent.device) for data in (shown, others))
+        expert = as_tensors(Transitions.of(shown), agent.device)
+        rest = as_tensors(None if others is None else Transitions.of(others), agent.device)
         if refit:
             self.reward.fit(expert, rest, agent.gamma)
         parts, alike = [], []
@@ -85,10 +88,10 @@ class ImitationNetworks(NetworkLearner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        agent: Any = self.agent
+        agent = self.agent
         if agent.dataset is None or (state["supplied"] and agent.supplementary is None):
             self.reward.load_state_dict(state["reward"])  # the data that decided it is not all here
-            paid = agent.dataset and self._paid(agent, agent.dataset, None, refit=False)
+            paid = None if agent.dataset is None else self._paid(agent, agent.dataset, None, refit=False)
             self.batches.replay = Replay(paid, agent.options.buffer_size, agent.device)
         own = self.batches.replay
         if len(own) == own.n_offline and (collected := self.agent.replay.collected()):

@@ -44,6 +44,14 @@ class NetworkTuning:
     """How many standard errors come off the critics' reliability."""
     stray_weight: float | None = None
     """The weight of a discrete policy's loss at states around and beyond the log's."""
+    stray_reach: float | None = None
+    """How far out those states lie, in differences between two logged ones."""
+    memory: int | None = None
+    """How many of the policy's updates the running evidence spans."""
+    max_decay: float | None = None
+    """The most that `prior_rows` over the data's rows counts for."""
+    faint_reliability: float | None = None
+    """As reliability falls from this to 0, a continuous policy becomes exactly the log's clone."""
     faint_share: float | None = None
     """The critics' decay falls by a factor of e for each such share of the outcomes that actions explain."""
     clone_decay: float | None = None
