@@ -13,9 +13,10 @@ import sims
 from evidence_tasks import Reservoir, Staffing, releasing
 
 from dualrl_agents import BC, IQL, DualV
-from dualrl_plugins import Dataset, evaluate, fit, load_model
+from dualrl_plugins import Dataset, FitSettings, evaluate, fit, load_model
 from dualrl_plugins.evaluation.estimate import weigh
 from dualrl_plugins.evaluation.question import Question
+from dualrl_plugins.fitting.candidates import choose
 
 GAMMA = 0.99
 CACHE = Path("runs/value_from_logs")  # logs, truths and learned policies. Delete it to make them afresh
@@ -180,9 +181,9 @@ def sepsis_stays(stays, seed):
     return measured(agent, data, gamma=0.999, seed=seed) | {"truth": truth}
 
 
-def timed_fit(data, seed):
+def timed_fit(data, seed, **options):
     began = time.process_time()
-    result = fit(data, seed=seed)
+    result = fit(data, seed=seed, **options)
     row = {"chosen": result.chosen.name, "seconds": time.process_time() - began}
     return result, row | {
         f"gain_{name}": getattr(result.gain, name) for name in ("value", "low", "high", "verdict")
@@ -220,12 +221,13 @@ def fit_business(task, seed):
 def fit_locomotion(task, kind, seed):
     """With each candidate's own estimate and score. offline.py scores agents that learn from a whole log."""
     env, worst, best, *_ = locomotion.TASKS[task]
-    result, row = timed_fit(locomotion_log(task, kind), seed)
+    result, row = timed_fit(locomotion_log(task, kind), seed, candidates=("dual-v", "iql"))
     for one in result.candidates:
         score = 100 * (evaluate(one.model, env, 10, seed=seed).returns.mean() - worst) / (best - worst)
         found = {"score": score, "gain": one.gain.value, "low": one.gain.low, "noise": one.evidence.noise}
         row |= {f"{one.name}_{name}": value for name, value in found.items()}
-    return row | {"score": row[f"{result.chosen.name}_score"]}
+    default = choose(result.candidates[:2], (), FitSettings())[0].name  # IQL is no default candidate
+    return row | {"default": default, "score": row[f"{default}_score"]}
 
 
 @cached_log

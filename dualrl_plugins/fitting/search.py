@@ -25,7 +25,8 @@ from dualrl_plugins.runs.build import default_policy
 from dualrl_plugins.tracking.base import Logger
 
 CLONE = "bc"
-DEFAULT_CANDIDATES = ("dual-v", "iql")
+# Only what is tied to the log. An agent that trusts its critic finds the errors that the estimator shares.
+DEFAULT_CANDIDATES = ("dual-v",)
 TRIAL_UPDATES = 20  # to time an update
 MIN_ROWS = 10
 

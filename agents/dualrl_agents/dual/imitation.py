@@ -22,8 +22,7 @@ from dualrl_plugins.objectives import dual_q, ilq
 from dualrl_plugins.objectives.recovered import ImitationRule
 from dualrl_plugins.solvers.table_problem import DualQTables
 
-# The rows that are cloned are far fewer than the data's, by which the clone's decay is reckoned.
-DEFAULTS = {"reference_share": 1.0, "clone_decay": 0.3}
+MIXED_CLONE_DECAY = 0.3  # decay is reckoned by the data's rows, of which few are then cloned
 DISCRETE_PRIOR_ROWS = 1000.0  # a few choices, unlike continuous actions, can be learned by heart
 
 
@@ -144,7 +143,8 @@ class ILQ(DualAgent):
             options.refuse("min_likeness", because="without supplementary data")
         rule = ImitationRule(**options.given(*IMITATION))
         self.settle(**dataclasses.asdict(rule))
-        return ImitationNetworks(self, self._objective(dual_q.DualQ, **DEFAULTS), rule)
+        decay = {"clone_decay": MIXED_CLONE_DECAY} if self.supplementary or self.online else {}
+        return ImitationNetworks(self, self._objective(dual_q.DualQ, reference_share=1.0, **decay), rule)
 
     @property
     def _may_span_steps(self) -> bool:
