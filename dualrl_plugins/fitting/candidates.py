@@ -70,4 +70,7 @@ def choose(
     )
     gain = evidence.gain
     value = gain.value - bias
-    return winner, replace(gain, value=value, low=min(gain.low - extra, value), high=gain.high + extra)
+    low = min(gain.low - extra, value)
+    if winner is candidates[0]:  # a clone that averages several policies can fail in ways that no row shows
+        low = min(low, 0.0)
+    return winner, replace(gain, value=value, low=low, high=gain.high + extra)

@@ -162,7 +162,12 @@ def test_a_model_based_table_has_the_true_action_values():
 def test_a_planners_critic_gives_action_values(actions):
     states = np.random.default_rng(0).normal(size=(200, 1)).astype(np.float32)
     data = Dataset(states, actions, 10 + 3.0 * actions.ravel(), states, np.ones(200, bool))
-    settings = SMALL | {"model": Ensemble(2, [16]), "solver": "dyna", "learning_rate": 0.01, "seed": 0}
+    settings = SMALL | {
+        "model": Ensemble(2, [16], pessimism=0),
+        "solver": "dyna",
+        "learning_rate": 0.01,
+        "seed": 0,
+    }
     agent = CDPO("MlpPolicy", dataset=data, **settings).learn(100)
     best = actions[-1:] * (0.9 if actions.ndim > 1 else 1)
     assert agent.values([0.0], best) == pytest.approx(10 + 3 * best.item(), abs=0.6)

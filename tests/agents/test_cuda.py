@@ -12,7 +12,7 @@ from dualrl_plugins import Dataset, EstimatorSettings, FitSettings, fit, get, lo
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ENVS = "CartPole-v1", "Pendulum-v1"
-OBJECTIVES = "dual-v", "dual-q", "ilq", "bc", "iql", "rebrac"
+OBJECTIVES = "dual-v", "dual-q", "il-q", "bc", "iql", "rebrac"
 
 
 def log_of(env):
@@ -55,7 +55,7 @@ def test_an_agent_resumes_on_the_gpu_and_loads_on_a_processor(name, env):
 
 
 @pytest.mark.parametrize("env", ENVS)
-@pytest.mark.parametrize("name", ["dual-v", "dual-q", "ilq", "iql", "rebrac", "cdpo", "psrl", "hucrl"])
+@pytest.mark.parametrize("name", ["dual-v", "dual-q", "il-q", "iql", "rebrac", "cdpo", "psrl", "hucrl"])
 def test_an_agent_learns_online(name, env):
     model = build(name, env, online=True)
     before = weights(model)
@@ -75,6 +75,6 @@ def test_fit_trains_on_the_gpu_and_its_model_opens_anywhere(tmp_path):
     small = EstimatorSettings(width=16, batch_size=64, max_updates=48, rounds=3, rollout_steps=10)
     log = log_of("Pendulum-v1")
     result = fit(log, 0.9, updates=30, device="cuda", settings=FitSettings(estimator=small))
-    assert [(one.problem, one.model.device.type) for one in result.candidates] == [(None, "cuda")] * 3
+    assert [(one.problem, one.model.device.type) for one in result.candidates] == [(None, "cuda")] * 2
     result.save(tmp_path)
     assert load_model(tmp_path).predict(log.observations[:2])[0].shape == (2, 1)

@@ -105,7 +105,7 @@ def test_a_budget_binds_and_is_spent(cls):
         (DualV, {"tied": False, "n_critics": 2}),
         (DualQ, {"tied": False, "extraction": "cloning"}),
         (DualQ, {"min_likeness": 0.5}),
-        (ILQ, {"extraction": "cloning", "implicit_reward": True}),
+        (ILQ, {"min_likeness": 0.5}),
     ],
 )
 def test_a_setting_that_would_do_nothing_is_refused(cls, settings):

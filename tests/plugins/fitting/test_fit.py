@@ -98,6 +98,11 @@ def test_the_winners_gain_is_cleared_of_luck():
     assert choose([judged(0), judged(30)], (), SETTINGS)[1].value == pytest.approx(30)
 
 
+def test_the_clone_is_never_called_better_than_the_log():
+    winner, gain = choose([judged(30), judged(31)], (), SETTINGS)
+    assert (winner.name, gain.low, gain.verdict) == ("30", 0, "unclear")
+
+
 @pytest.mark.parametrize(
     ("others", "clone_cost", "winner"),
     [
