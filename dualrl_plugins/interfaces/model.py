@@ -41,6 +41,9 @@ class Context:
     inherited: bool = False
     """Whether the policy came from another agent, so that its input scaling must stay as it is."""
 
+    has_policy: bool = False
+    """Whether the policy is worth keeping: it is inherited, or has been planned before."""
+
     def rate(self, default: float) -> float:
         return default if self.learning_rate is None else self.learning_rate
 

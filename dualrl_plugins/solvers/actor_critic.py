@@ -119,7 +119,7 @@ class ActorCritic(ActorCriticSettings, Planner):
             self.tie = None
         elif self.tie is None:
             self.tie = LogTie(self.context, self).to(self.policy.device)
-            if not (self.critic.scale or self.context.inherited):
+            if not self.context.has_policy:
                 self.tie.clone_log()
             self.tie.measure(self.log_reach)
         return True

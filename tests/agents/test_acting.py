@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from dualrl_agents import CDPO, Agent, DualQ, DualV
-from dualrl_plugins import Dataset, Ensemble, TabularMDP, evaluate, solve
+from dualrl_plugins import Dataset, Dyna, Ensemble, TabularMDP, evaluate, solve
 
 SMALL = {"policy_kwargs": {"net_arch": [8]}, "batch_size": 16}
 PICK, PAIR = spaces.Discrete(4, start=-1), spaces.MultiDiscrete([4, 4], start=[1, 0])
@@ -164,7 +164,7 @@ def test_a_planners_critic_gives_action_values(actions):
     data = Dataset(states, actions, 10 + 3.0 * actions.ravel(), states, np.ones(200, bool))
     settings = SMALL | {
         "model": Ensemble(2, [16], pessimism=0),
-        "solver": "dyna",
+        "solver": Dyna(log_reach=None),
         "learning_rate": 0.01,
         "seed": 0,
     }

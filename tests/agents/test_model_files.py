@@ -255,8 +255,16 @@ def test_an_ensemble_loaded_with_other_data_learns_its_units():
         states = np.random.default_rng(0).normal(size=(60, 2)).astype(np.float32)
         return Dataset(states, np.arange(60) % 2, np.full(60, reward), states)
 
-    small = {"model": Ensemble(2, [4]), "policy_kwargs": {"net_arch": [4]}, "batch_size": 8, "gamma": 0.5}
+    small = {
+        "model": Ensemble(2, [4], pessimism=0),
+        "policy_kwargs": {"net_arch": [4]},
+        "batch_size": 8,
+        "gamma": 0.5,
+    }
     agent = CDPO("MlpPolicy", dataset=paying(1.0), seed=0, **small).learn(1)
     loaded = CDPO.load(saved(agent), dataset=paying(50.0))
     assert loaded.values([0, 0]) == agent.values([0, 0])
     assert loaded.learn(1).values([0, 0]) == pytest.approx(100, rel=0.1)
+    assert (
+        loaded.planner.tie.clone.net.weight_0 == agent.policy.actor.net.weight_0
+    ).all()  # no clone replaced it

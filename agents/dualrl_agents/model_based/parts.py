@@ -169,6 +169,6 @@ class WithModel(Agent):
 
     def _update_context(self) -> None:
         context = self.context
-        context.online = self.online
+        context.online, context.has_policy = self.online, context.inherited or self._n_updates > 0
         context.observations = self._last_obs if self.online else None
         context.learning_rate = None if self._rate is None else self._rate(self._current_progress_remaining)
