@@ -43,7 +43,7 @@ def summarize(dataset: Dataset) -> Summary:
     observed = [rows for rows in (dataset.observations, dataset.next_observations) if rows is not None]
     acts = dataset.actions is not None
     observation_space = own_space(dataset._fields, "observation_space")
-    action_space = dataset.spaces()[1] if acts else None
+    action_space = own_space(dataset._fields, "action_space") if acts else None
     fields = (*observed, dataset.actions, dataset.rewards, dataset.costs)
     size = sum(array.nbytes for rows in fields if rows is not None for _, array in leaves(rows))
     notes = [" (inferred)" * (name in dataset.inferred_spaces) for name in SPACES]

@@ -1,4 +1,4 @@
-"""Dual-V* with one critic that it trusts, for rewards that the agent writes itself."""
+"""Dual-V* with one critic that it trusts."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -94,9 +94,8 @@ class RecoveredReward(nn.Module):
         if ended.sum() >= (expert.truncations & ~ended).sum().clamp(min=1):
             hurries = others is not None and ended.float().mean() > others.terminations.float().mean()
             pay = 1.0 if hurries else float(self._pay(shown).mean())
-            before = torch.arange(
-                math.ceil(MIN_GROUP / int(ended.sum())), device=ended.device
-            )  # fill a group
+            # The steps before a few ends fill their group.
+            before = torch.arange(math.ceil(MIN_GROUP / int(ended.sum())), device=ended.device)
             endings = summarise(
                 self.points(spaced(expert.rows((ended.nonzero() - before).flatten().clamp(min=0))))
             )

@@ -146,10 +146,6 @@ class ILQ(DualAgent):
         decay = {"clone_decay": MIXED_CLONE_DECAY} if self.supplementary or self.online else {}
         return ImitationNetworks(self, self._objective(dual_q.DualQ, reference_share=1.0, **decay), rule)
 
-    @property
-    def _may_span_steps(self) -> bool:
-        return False
-
     def reward(
         self, observation: Any, action: Any, next_observation: Any, terminated: Any = False
     ) -> np.ndarray:
