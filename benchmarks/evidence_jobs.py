@@ -11,12 +11,12 @@ import numpy as np
 import sepsis
 import sims
 from evidence_tasks import Reservoir, Staffing, releasing
+from offline_tasks import mean_return
 
 from dualrl_agents import BC, IQL, DualV
-from dualrl_plugins import Dataset, FitSettings, evaluate, fit, load_model
+from dualrl_plugins import Dataset, fit, load_model
 from dualrl_plugins.evaluation.estimate import weigh
 from dualrl_plugins.evaluation.question import Question
-from dualrl_plugins.fitting.candidates import choose
 
 GAMMA = 0.99
 CACHE = Path("runs/value_from_logs")  # logs, truths and learned policies. Delete it to make them afresh
@@ -152,9 +152,7 @@ def checkpoints_log(task, seed):
     )
 
 
-@cached_number
-def checkpoint_return(task, number, episodes=16, steps=450):
-    policy = locomotion.checkpoint(task, number, np.random.default_rng(0))
+def discounted_return(task, policy, episodes=16, steps=450):
     envs = [gymnasium.make(locomotion.TASKS[task][0]).unwrapped for _ in range(episodes)]
     observations = np.array([env.reset(seed=10_000 + index)[0] for index, env in enumerate(envs)])
     total, alive = 0.0, np.ones(episodes, bool)
@@ -164,6 +162,11 @@ def checkpoint_return(task, number, episodes=16, steps=450):
             observations[index], reward, ended, *_ = envs[index].step(actions[index])
             total, alive[index] = total + GAMMA**step * reward, not ended
     return float(total / episodes)
+
+
+@cached_number
+def checkpoint_return(task, number):
+    return discounted_return(task, locomotion.checkpoint(task, number, np.random.default_rng(0)))
 
 
 def checkpoint(task, index, seed):
@@ -221,13 +224,19 @@ def fit_business(task, seed):
 def fit_locomotion(task, kind, seed):
     """With each candidate's own estimate and score. offline.py scores agents that learn from a whole log."""
     env, worst, best, *_ = locomotion.TASKS[task]
-    result, row = timed_fit(locomotion_log(task, kind), seed, candidates=("dual-v", "iql"))
+    result, row = timed_fit(log := locomotion_log(task, kind), seed)
+    steps = np.concatenate([np.arange(length) for length in log.episode_lengths()])
+    baseline = (log.rewards * GAMMA**steps)[steps < 450].sum() / log.n_episodes
+
+    def truths(model):
+        act = lambda observations: model.predict(observations, deterministic=True)[0]  # noqa: E731
+        score = 100 * (mean_return(model, env, 10) - worst) / (best - worst)
+        return {"score": score, "true_gain": discounted_return(task, act) - baseline}
+
     for one in result.candidates:
-        score = 100 * (evaluate(one.model, env, 10, seed=seed).returns.mean() - worst) / (best - worst)
-        found = {"score": score, "gain": one.gain.value, "low": one.gain.low, "noise": one.evidence.noise}
+        found = {"gain": one.gain.value, "low": one.gain.low, "high": one.gain.high} | truths(one.model)
         row |= {f"{one.name}_{name}": value for name, value in found.items()}
-    default = choose(result.candidates[:2], (), FitSettings())[0].name  # IQL is no default candidate
-    return row | {"default": default, "score": row[f"{default}_score"]}
+    return row | {"refitted": result.refitted is not None} | truths(result.model)
 
 
 @cached_log

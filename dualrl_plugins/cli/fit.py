@@ -25,6 +25,7 @@ def fit(
         Option("--candidate", metavar="AGENT", help="Try this, beside the clone. May be repeated."),
     ] = None,
     updates: Annotated[int | None, Option(metavar="N", help="For each candidate.")] = None,
+    refit: Annotated[bool, Option(help="Let the winner learn afresh from the whole log.")] = True,
     time_limit: Annotated[float | None, Option(metavar="SECONDS", help="Train less, to end by then.")] = None,
     budgets: Annotated[
         list[float] | None, Option("--budget", metavar="X", help="A bound on a cost. One for each cost.")
@@ -61,6 +62,7 @@ def fit(
         gamma,
         seed,
         candidates=candidates or search.DEFAULT_CANDIDATES,
+        refit=refit,
         updates=updates,
         time_limit=time_limit,
         budget=budgets or None,

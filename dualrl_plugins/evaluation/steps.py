@@ -8,12 +8,10 @@ from gymnasium import spaces
 from torch import Tensor
 
 from dualrl_plugins.data.conform import as_box
-from dualrl_plugins.data.fields import count_rows, in_chunks, map_leaves, take
 from dualrl_plugins.evaluation.settings import EstimatorSettings
-from dualrl_plugins.nn.scaling import make_scaler
+from dualrl_plugins.nn.embedding import Embedding
 
 MIN_UNITS = 30  # fewer episodes are cut into blocks, to measure their spread and to hold some out
-SCALING_ROWS = 20_000
 UNIFORM_SPREAD = 12**-0.5
 
 
@@ -26,30 +24,6 @@ class Starts(NamedTuple):
 
 def floats(array: Any) -> Tensor:
     return torch.tensor(np.ascontiguousarray(array), dtype=torch.float32)
-
-
-class States:
-    """Maps observations to rows of standardised numbers."""
-
-    def __init__(self, space: spaces.Space, observations: Any, max_columns: int) -> None:
-        self._scaler = make_scaler(space)
-        sample = take(observations, slice(None, None, count_rows(observations) // SCALING_ROWS + 1))
-        self._scaler.fit(map_leaves(lambda leaf: torch.tensor(np.ascontiguousarray(leaf)), sample))
-        width = spaces.flatdim(self._scaler.space)
-        self._projection = torch.randn(width, max_columns) / width**0.5 if width > max_columns else None
-
-    def __call__(self, observations: Any) -> Tensor:
-        return torch.from_numpy(in_chunks(self._encode, observations))
-
-    def _encode(self, observations: Any) -> np.ndarray:
-        rows = _side_by_side(self._scaler(map_leaves(lambda leaf: torch.tensor(leaf.copy()), observations)))
-        return (rows if self._projection is None else rows @ self._projection).numpy()
-
-
-def _side_by_side(scaled: Any) -> Tensor:
-    if isinstance(scaled, dict):
-        return torch.cat([_side_by_side(part) for part in scaled.values()], 1)
-    return scaled.flatten(1)
 
 
 class Actions:
@@ -92,7 +66,8 @@ class Steps:
         self, data: Any, rewards: np.ndarray, starts: Starts, gamma: float, settings: EstimatorSettings
     ) -> None:
         self.data, self.starts, self.gamma, size = data, starts, gamma, len(data)
-        encode = States(data.observation_space, data.observations, settings.max_columns)
+        embedding = Embedding(data.observation_space, settings.max_columns)
+        encode = embedding.fitted_to(data.observations).of_arrays
         self.states, self.next_states = encode(data.observations), encode(data.next_observations)
         self.start_states = encode(starts.observations)
         self.encode_actions = Actions(data.action_space, data.actions)

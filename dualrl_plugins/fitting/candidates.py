@@ -35,6 +35,11 @@ class Candidate:
         settings = ", ".join(f"{name}={value}" for name, value in self.settings.items())
         return f"{self.name} ({settings})" if settings else self.name
 
+    @property
+    def reliability(self) -> float | None:
+        """The share of its claims that came true on its own held-out episodes, if it is tied to the log."""
+        return getattr(self.model, "reliability", None)
+
     def keeps_to(self, budgets: Sequence[float]) -> bool:
         return all(cost.value <= budget for cost, budget in zip(self.costs, budgets, strict=True))
 
@@ -44,19 +49,23 @@ def choose(
 ) -> tuple[Candidate, GainEstimate]:
     """The winner and its gain, cleared of the luck that won. The first candidate is the clone.
 
-    The best cautious gain wins, among the clone and those that lead it by more than chance. If the clone
-    overspends, no lead is needed.
+    The best cautious gain wins, among those that lead the clone by more than chance. One that is tied to the
+    log has already tested its departures, more finely than an estimate can: with any evidence of a gain, it
+    need only not be shown to trail. If the clone overspends, no lead is needed.
     """
     judged = [(one, one.evidence) for one in candidates if one.evidence is not None]
     values, lows, noises = np.array([(seen.gain.value, seen.gain.low, seen.noise) for _, seen in judged]).T
     chance = settings.standard_errors * noises
-    caution = np.maximum(chance, settings.interval_share * (values - lows))
+    caution = _caution(values, lows, noises, settings)
+    tied = np.array([one.reliability is not None for one, _ in judged])
+    reliable = np.array([(one.reliability or 0) > settings.min_reliability for one, _ in judged])
     allowed = np.array([one.keeps_to(budgets) for one, _ in judged])
 
     def winners(gains: np.ndarray) -> np.ndarray:
         leads = (gains - gains[:, :1] > chance.clip(min=chance[0])) | ~allowed[0]
-        leads[:, 0] = True
-        return np.where(allowed & leads, gains - caution, -np.inf).argmax(1)
+        vouched = allowed & tied & (reliable | (gains > chance)) & (gains + caution > gains[:, :1])
+        leads[:, 0] = ~vouched.any(1)
+        return np.where(allowed & leads | vouched, gains - caution, -np.inf).argmax(1)
 
     winner, evidence = judged[winners(values[None])[0]]
     # Redraw the estimates, as if independent, to see how much of a winner's gain is luck.
@@ -74,3 +83,24 @@ def choose(
     if winner is candidates[0]:  # a clone that averages several policies can fail in ways that no row shows
         low = min(low, 0.0)
     return winner, replace(gain, value=value, low=low, high=gain.high + extra)
+
+
+def carried_over(
+    gain: GainEstimate, winner: Candidate, again: Candidate, settings: FitSettings
+) -> GainEstimate | None:
+    """The `gain` of a winner that has learned `again` from all rows, or None if it has clearly lost by that.
+
+    Rows that it has learned from flatter it, so they can lower its estimate and never raise it.
+    """
+    if winner.evidence is None or again.gain is None:
+        return None
+    first, second = winner.evidence.gain, again.gain
+    loss = max(first.value - second.value, 0)
+    if loss > _caution(first.value, first.low, winner.evidence.noise, settings):
+        return None
+    low, high = gain.low - max(loss, first.low - second.low), max(gain.high, second.high)
+    return replace(gain, value=gain.value - loss, low=low, high=high, coverage=second.coverage)
+
+
+def _caution(value: Any, low: Any, noise: Any, settings: FitSettings) -> Any:
+    return np.maximum(settings.standard_errors * noise, settings.interval_share * (value - low))

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from dualrl_plugins.data.fields import take
-from dualrl_plugins.evaluation.settings import EstimatorSettings
-from dualrl_plugins.evaluation.steps import Actions, States
+from dualrl_plugins.evaluation.steps import Actions
 from dualrl_plugins.evaluation.targets import Target, take_masks
 from dualrl_plugins.fitting.names import Named, observation_columns
+from dualrl_plugins.nn.embedding import Embedding
 
 ROWS, REFERENCE_ROWS, NEIGHBOURS = 3000, 50_000, 200
 FAR = 0.25  # standard deviations of the logged actions, beyond which a continuous action is another
@@ -53,7 +53,7 @@ def find_departures(model: Any, training: Any, held_out: Any, deterministic: boo
     target = Target(view, model.action_space, deterministic, rng)
     with target.seeded():
         chosen = target.act(take(seen.observations, rows), take_masks(seen, rows))
-        states = States(training.observation_space, training.observations, EstimatorSettings.max_columns)
+        states = Embedding(training.observation_space).fitted_to(training.observations).of_arrays
     observations, logged = take(held_out.observations, rows), held_out.actions[rows]
     encode = Actions(model.action_space, training.actions)
 

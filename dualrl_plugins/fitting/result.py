@@ -21,6 +21,8 @@ class FitResult:
     """The `chosen` one of the `candidates`, whose first is the clone, and its `gain` on `held_out`."""
 
     chosen: Candidate
+    refitted: Candidate | None
+    """The chosen one, learned afresh from the whole log, if that has taken its place."""
     gain: GainEstimate
     candidates: list[Candidate]
     training: Dataset
@@ -30,8 +32,12 @@ class FitResult:
     interrupted: bool
 
     @property
+    def final(self) -> Candidate:
+        return self.refitted or self.chosen
+
+    @property
     def model(self) -> Any:
-        return self.chosen.model
+        return self.final.model
 
     @property
     def is_clone(self) -> bool:
@@ -51,7 +57,7 @@ class FitResult:
         if gain.verdict == "unclear":
             claim = f"The log cannot tell whether the {policy} is better"
         sentences = [f"{claim} than the logging policy: its gain is {value} (95% interval {low} to {high})."]
-        if not self.chosen.keeps_to(self.budgets):
+        if not self.final.keeps_to(self.budgets):
             sentences.insert(
                 0, "No candidate kept within the budget, so this is a clone of the log, which is over it."
             )
@@ -61,8 +67,10 @@ class FitResult:
             )
         elif gain.verdict != "better":
             over = not self.candidates[0].keeps_to(self.budgets)
-            reason = "is over budget" if over else "looks worse"
-            sentences.append(f"It was chosen because a clone of the log {reason}.")
+            reason = "a clone of the log " + ("is over budget" if over else "looks worse")
+            if not over and self.chosen.reliability is not None:
+                reason = "it leaves the log's habits only as far as held-out episodes bear it out"
+            sentences.append(f"It was chosen because {reason}.")
         return " ".join(sentences)
 
     def table(self) -> list[list[str]]:

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from dualrl_plugins.core.progress import ProgressBar
 from dualrl_plugins.data.dataset import Dataset
 from dualrl_plugins.evaluation.optimism import split
 from dualrl_plugins.evaluation.question import Question, check_dataset
-from dualrl_plugins.fitting.candidates import Candidate, choose
+from dualrl_plugins.fitting.candidates import Candidate, carried_over, choose
 from dualrl_plugins.fitting.result import FitResult
 from dualrl_plugins.fitting.settings import FitSettings
 from dualrl_plugins.runs.build import default_policy
@@ -38,6 +38,7 @@ def fit(
     *,
     candidates: Sequence[str | tuple[str, Mapping[str, Any]]] = DEFAULT_CANDIDATES,
     held_out: float = 0.4,
+    refit: bool = True,
     updates: int | None = None,
     time_limit: float | None = None,
     budget: float | Sequence[float] | None = None,
@@ -55,7 +56,9 @@ def fit(
         candidates: registered agents or objectives, each a name or a name and its settings. A clone of the
             log is always tried first, and wins unless there is evidence for another.
         held_out: the share of the episodes that are kept from the candidates, to judge them on.
-        updates: for each candidate. By default one for every four rows, from 500 to 15,000.
+        refit: whether the winner then learns afresh from the whole log, if there is time.
+        updates: for each candidate. By default one for every four rows, from 500 to 15,000, or to 30,000
+            for the refit.
         time_limit: in seconds. Candidates get fewer updates to meet it, but the clone is always judged.
         budget: the most that the expected discounted total of each of the log's costs may be.
         history: how many past observations and actions the candidates see.
@@ -73,17 +76,26 @@ def fit(
     training, judging = _split(data, check_number("held_out", held_out, 0, 1, open_low=True), seed)
     if data.n_episodes == 1:
         question = replace(question, initial_observations=data.start_observations())
-    updates = check_count("updates", settings.updates(len(training)) if updates is None else updates)
+    if updates is None:
+        updates, last_updates = settings.updates(len(training)), settings.refit_updates(len(data))
+    else:
+        updates = last_updates = check_count("updates", updates)
     shared = {"gamma": gamma, "seed": seed, "device": device} | ({"history": history} if history else {})
     aims = [one - settings.budget_slack * abs(one) for one in budgets]
 
+    total, refitted = updates * len(tried) + refit * last_updates, None
     with ProgressBar(
-        total=updates * len(tried), leave=False, disable=None if progress_bar is None else not progress_bar
+        total=total, leave=False, disable=None if progress_bar is None else not progress_bar
     ) as bar:
         search = Search(training, judging, question, aims, shared, updates, deadline, bar)
         interrupted = search.run(tried)
-    winner, gain = choose(tried, budgets, settings)
-    result = FitResult(winner, gain, tried, training, judging, question, budgets, interrupted)
+        winner, gain = choose(tried, budgets, settings)
+        if refit and not interrupted:
+            again = replace(search, training=data, updates=last_updates).repeat(winner, winner is tried[0])
+            affordable = again.evidence and (again.keeps_to(budgets) or not winner.keeps_to(budgets))
+            if affordable and (carried := carried_over(gain, winner, again, settings)):
+                refitted, gain = again, carried
+    result = FitResult(winner, refitted, gain, tried, training, judging, question, budgets, interrupted)
     if logger is not None:
         result.track(logger)
     return result
@@ -127,6 +139,15 @@ class Search:
             if candidate.evidence is None and candidate.problem is None:
                 candidate.problem = "The search was interrupted first."
         return interrupted
+
+    def repeat(self, winner: Candidate, is_clone: bool) -> Candidate:
+        """A new candidate like `winner`. It has no evidence if time is short, or after Ctrl-C."""
+        again, time_left = Candidate(winner.name, winner.settings), self.deadline - time.monotonic()
+        if time_left > winner.seconds:  # or it would learn for less long than the winner has
+            with suppress(KeyboardInterrupt), _recording(again, may_fail=True):
+                self._train(again, time_left - self.judging_seconds, is_clone)
+                self._judge(again)
+        return again
 
     def _train(self, candidate: Candidate, seconds: float, is_clone: bool) -> None:
         self.bar.set_description(f"Training {candidate.name}")

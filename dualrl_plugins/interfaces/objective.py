@@ -81,6 +81,8 @@ class Progress(nn.Module):
     rows: Tensor
     pressure: Tensor
     """How many times the rewards' size the priced costs of any budgets have."""
+    early_ends: Tensor
+    """The share of a log's rows whose episode terminates, and sooner than the longest one ends."""
 
     def __init__(self, gamma: float, online: bool, follows_flow: bool) -> None:
         super().__init__()
@@ -93,6 +95,7 @@ class Progress(nn.Module):
             "updates": 0.0,
             "rows": 1.0,
             "pressure": 0.0,
+            "early_ends": 0.0,
         }
         for name, start in starts.items():
             self.register_buffer(name, torch.full((1, 1), start), persistent=False)

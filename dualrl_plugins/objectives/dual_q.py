@@ -35,7 +35,10 @@ class DualQ(TiedToLog):
         """Noise on π's actions blurs a critic's narrow peaks."""
         policy = self.actor.forward(batch.features, batch.masks, allow_bfloat16=True)
         chosen = policy.choice(self.smoothing[..., None] * batch.noise)
-        return self.advantages(batch.features, chosen).mean(0) + alpha * self.entropy_bonus(policy, alpha)
+        own = self.advantages(batch.features, chosen).mean(0)
+        if self.settings.alpha is None:  # or the errors that π seeks out would pile up in V
+            own = own.lerp(reading.taken.mean(0), self.extraction.doubt(self, batch))
+        return own + alpha * self.entropy_bonus(policy, alpha)
 
     def entropy_bonus(self, policy: Distribution, alpha: Tensor) -> Tensor | float:
         if not self.settings.entropy:

@@ -42,6 +42,10 @@ class Extraction(ABC):
     def after_step(self, owner: TiedToLog) -> None:  # noqa: B027
         """Move what gradients do not."""
 
+    def doubt(self, owner: TiedToLog, batch: Batch) -> Any:
+        """The share of a claim for an action that was not logged, that may be V's own error."""
+        return 0.0
+
     @abstractmethod
     def read(self, owner: TiedToLog, batch: Batch, values: Tensor, alpha: Tensor, train: bool) -> Reading:
         """Weights, claims and a policy loss are due only to `train` π."""
@@ -151,6 +155,10 @@ class ContinuousExtraction(Extraction):
     def __init__(self, owner: TiedToLog) -> None:
         self.weighting = Weighting(owner.settings.divergence, MAX_WEIGHT)
 
+    def doubt(self, owner: TiedToLog, batch: Batch) -> Tensor:
+        """V's errors show as outcomes that the action does not explain. A step that ends has none."""
+        return owner.evidence.noise_share * batch.discounts.mean(-1, keepdim=True)
+
     def read(self, owner: TiedToLog, batch: Batch, values: Tensor, alpha: Tensor, train: bool) -> Reading:
         taken, features = owner.advantages(batch.features, batch.actions), batch.features.detach()
         if not train:
@@ -171,10 +179,11 @@ class ContinuousExtraction(Extraction):
         else:
             slopes = owner.unit[..., None] * owner.critics.slopes(features, policy.mean())
             with torch.no_grad():
-                # V's errors show as outcomes that the action does not explain. A step that ends has none.
-                doubt = owner.evidence.noise_share * batch.discounts.mean(-1, keepdim=True)
+                doubt = self.doubt(owner, batch)
                 y = beyond_spread(leads, owner.standard_errors) / (2 * alpha)
                 lean = (1 - doubt) * contrast(y, self.weighting)
+                # Episodes that end early show where failure lies, and pin V down there.
+                doubt = doubt * (1 - owner.progress.early_ends.square())
                 trust = ((1 - doubt) / (1 - owner.usual_doubt)).clamp(max=1).square()
                 width, reach = behaviour.log_std.exp(), owner.reach * owner.reliability * trust
                 step = climb(slopes * width, owner.climb / alpha, reach, owner.standard_errors)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from dualrl_plugins.data.fields import leaves
 from dualrl_plugins.data.replay import Transitions, map_leaves
-from dualrl_plugins.objectives.recovered import Embedding, RecoveredReward, chunks, spaced
+from dualrl_plugins.nn.embedding import Embedding
+from dualrl_plugins.objectives.recovered import RecoveredReward, chunks, spaced
 
 NEIGHBOURS = 10  # a demonstrated step is compared only with those at least this many steps away
 PADDING_STEPS = 12  # steps of no likeness added to each future, since a short one can be alike by luck

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from dualrl_plugins.core.checks import check_number
 from dualrl_plugins.data.replay import Transitions
-from dualrl_plugins.nn.scaling import make_scaler
+from dualrl_plugins.nn.embedding import Embedding
 
-MAX_COLUMNS, MAX_SAMPLED, CHUNK = 256, 2000, 2048
+MAX_SAMPLED, CHUNK = 2000, 2048
 MIN_GROUP, MAX_HALVINGS = 8, 8  # a model file holds the groups' means, and so none of the steps
 
 
@@ -30,27 +30,6 @@ class ImitationRule:
         check_number("min_likeness", self.min_likeness)
         check_number("oversampling", self.oversampling, 1)
         check_number("alike_weight", self.alike_weight, 0, 1, open_low=True)
-
-
-class Embedding(nn.Module):
-    """Values of a space as standardised points. A random projection keeps the distances of a wide one."""
-
-    axes: Tensor | None
-
-    def __init__(self, space: spaces.Space) -> None:
-        super().__init__()
-        self.scaler, axes = make_scaler(space), None
-        if (size := spaces.flatdim(self.scaler.space)) > MAX_COLUMNS:
-            axes = (
-                torch.randn(size, MAX_COLUMNS, generator=torch.Generator().manual_seed(0)) / MAX_COLUMNS**0.5
-            )
-        self.register_buffer("axes", axes, persistent=False)
-
-    def forward(self, values: Any) -> Tensor:
-        scaled = self.scaler(values)
-        parts = scaled.values() if isinstance(scaled, dict) else [scaled]
-        points = torch.cat([part.flatten(1) for part in parts], 1)
-        return points if self.axes is None else points @ self.axes
 
 
 def spaced(rows: Transitions) -> Transitions:

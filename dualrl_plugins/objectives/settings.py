@@ -32,7 +32,7 @@ class EvidenceSettings(DivergenceSettings):
     stray_weight: float = 0.25
     stray_reach: float = 2.0
     reach: float = 1.0
-    climb: float = 1.5
+    climb: float = 2.0
     frontier: float = 0.75
     usual_doubt: float = 0.65
     tether: float = 3.0

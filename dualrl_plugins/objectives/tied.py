@@ -65,6 +65,11 @@ class TiedToLog(Objective):
             idle |= {"significance", "faint_share", "standard_errors"}
         return idle if settings.alpha is None else idle | {"alpha_share", "lift"}
 
+    @property
+    def is_tested(self) -> bool:
+        """Whether held-out episodes decide how far the policy moves."""
+        return self.settings.alpha is None and self.settings.n_critics > 1
+
     def setup(self, make: Networks) -> None:
         count = self.settings.n_critics
         self.value, self.behaviour = make.value(), make.actor()

@@ -1,20 +1,20 @@
-"""What a quick regression shows of a log, before any learning. Defaults follow it."""
+"""What a quick look shows of a log, before any learning. Defaults follow it."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Space, flatdim
+from gymnasium.spaces import Space
 from torch import Tensor
 
 from dualrl_plugins.core.strays import reward_range
 from dualrl_plugins.data.dataset import Dataset
-from dualrl_plugins.data.replay import as_tensors, map_leaves
-from dualrl_plugins.nn.scaling import make_scaler
+from dualrl_plugins.data.fields import take
+from dualrl_plugins.nn.embedding import Embedding
 
 MAX_STEPS, MIN_SHARE = 30, 0.02  # the share is of the rewards' variance
 STRETCHES, STRETCH_ROWS, PROBES = 80, 200, 2000
-MAX_COLUMNS, BENDS = 1000, 200
+BENDS = 200
 
 
 def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) -> int:
@@ -23,7 +23,7 @@ def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) ->
     If the observation is the whole state, that is 0. A regression's own errors last too, but they are shared
     with the nearest row of another episode, so that likeness is taken off.
     """
-    if log.rewards is None or log.n_episodes < 2 or flatdim(observation_space) > MAX_COLUMNS:
+    if log.rewards is None or log.n_episodes < 2:
         return 0
     rows = _stretches(len(log))
     rewards = torch.tensor(log.rewards[rows].clip(*reward_range(log.rewards[rows]))).double()
@@ -47,12 +47,18 @@ def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) ->
 
 def exploring_share(log: Dataset, observation_space: Space, action_space: Space) -> float:
     """The share of the actions' variance that the observations leave unexplained."""
-    if flatdim(observation_space) > MAX_COLUMNS:
-        return 0.0
     rows = _stretches(len(log))
     actions = _inputs(rows, (action_space, log.actions)).double()
     errors, freedom = _regress(_inputs(rows, (observation_space, log.observations)), actions)
     return float(errors.square().mean()) / freedom**2  # generalised cross-validation
+
+
+def early_ends(log: Dataset) -> float:
+    """The share of the rows whose episode terminates early. An end at a fixed horizon shows no failure."""
+    if not log.n_episodes:
+        return 0.0
+    lengths = log.episode_lengths()
+    return float(lengths @ (log.terminations[log.episode_ends] & (lengths < lengths.max())) / len(log))
 
 
 def _stretches(count: int) -> np.ndarray:
@@ -62,15 +68,8 @@ def _stretches(count: int) -> np.ndarray:
 
 
 def _inputs(rows: np.ndarray, *fields: tuple[Space, Any]) -> Tensor:
-    columns: list[Tensor] = []
-    for space, field in fields:
-        scaler, values = (
-            make_scaler(space),
-            as_tensors(map_leaves(lambda leaf: leaf[rows], field), torch.device("cpu")),
-        )
-        scaler.fit(values)
-        map_leaves(lambda leaf: columns.append(leaf.flatten(1)), scaler(values))
-    joined = torch.cat(columns, 1)
+    samples = [(space, take(field, rows)) for space, field in fields]
+    joined = torch.cat([Embedding(space).fitted_to(sample).of_arrays(sample) for space, sample in samples], 1)
     return joined[:, joined.std(0) > 0]
 
 

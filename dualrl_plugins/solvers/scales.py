@@ -11,6 +11,7 @@ from dualrl_plugins.core.strays import reward_range
 from dualrl_plugins.data.replay import Replay
 from dualrl_plugins.interfaces.objective import Objective, Rewards
 from dualrl_plugins.nn.policies import NeuralPolicy
+from dualrl_plugins.solvers.log_traits import early_ends
 
 REFIT_ROWS = 1000
 UNIT_REWARDS = (0.0, 1.0)  # what an objective that reads none may pay itself
@@ -26,6 +27,7 @@ class Units:
     highest_reward: float = 0.0
     horizon: float = 1.0
     fitted_rows: int = 0
+    early_ends: float = 0.0
 
 
 class Scales:
@@ -56,6 +58,8 @@ class Scales:
         if not online:
             self._policy.actor.check_reach(replay.data.actions)
         self._fit_units(self._summarise(replay), grown)
+        if replay.dataset is not None:
+            units.early_ends = early_ends(replay.dataset)
         units.fitted_rows = max(rows, units.fitted_rows)
         self._objective.progress.rows.fill_(len(replay))
         self._next_fit = rows + min(rows // 4 + 1, REFIT_ROWS)
@@ -123,6 +127,7 @@ class Scales:
         if "costs" in self._objective.needs:  # priced costs may be negative
             best = math.inf
         progress.value_unit.fill_(units.unit)
+        progress.early_ends.fill_(units.early_ends)
         progress.max_value.fill_((best - units.zero) / units.unit)
         self.version += 1
 

@@ -19,6 +19,7 @@ from dualrl_plugins.objectives import dual_q, dual_v
 from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.recovered import ImitationRule
 from dualrl_plugins.objectives.saddle import ContinuousSaddle, DiscreteSaddle
+from dualrl_plugins.objectives.tied import TiedToLog
 from dualrl_plugins.solvers.log_traits import exploring_share, hidden_steps
 from dualrl_plugins.solvers.table_problem import DualQTables, DualVTables, TableProblem
 from dualrl_plugins.tabular.ties import EvidenceRule
@@ -160,6 +161,13 @@ class DualAgent(LearnerAgent):
         if self.options.alpha != "auto":
             return self.options.alpha
         return float(self.learner.objective.current_alpha()) * self.learner.scales.units.unit
+
+    @property
+    def reliability(self) -> float | None:
+        """For tied networks, a lower bound on the share of a claimed advantage that comes true."""
+        objective = getattr(self.learner, "objective", None)
+        own = getattr(objective, "inner", objective)
+        return float(own.reliability) if isinstance(own, TiedToLog) and own.is_tested else None
 
     @property
     def coverage(self) -> dict[str, float]:

@@ -1,12 +1,14 @@
 """Noting every operation that torch does, those of the backward pass too, while it does them."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tag, Tensor, UntypedStorage
+from torch.fx.operator_schemas import get_signature_for_torch_op
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode  # the documented place of this class
 
@@ -36,6 +38,12 @@ def map_tree(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
     if isinstance(tree, list | tuple):
         return [map_tree(function, kind, branch) for branch in tree]
     return tree
+
+
+@functools.cache
+def declared_arguments(operation: Any) -> list[Any]:
+    _, (schema,) = get_signature_for_torch_op(operation, return_schemas=True)
+    return schema.arguments
 
 
 def current() -> Recording | None:
@@ -96,7 +104,7 @@ class Recording:
             return self._note_literal(operation, *arguments)
         given, named = map_tree(self.view, Tensor, [arguments, options])
         changed = []
-        for position, declared in enumerate(operation._schema.arguments):
+        for position, declared in enumerate(declared_arguments(operation)):
             if declared.is_write:
                 argument = given[position] if position < len(given) else named.get(declared.name)
                 changed += argument if isinstance(argument, list) else [argument] * (argument is not None)
@@ -156,14 +164,10 @@ def _reads_back(operation: Any, name: str, arguments: Sequence[Any]) -> bool:
     return not {Tag.data_dependent_output, Tag.dynamic_output_shape}.isdisjoint(operation.tags)
 
 
-class _Operations(TorchDispatchMode):
+class _Noting:
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self._recording = recording
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         recording = self._recording
@@ -171,6 +175,10 @@ class _Operations(TorchDispatchMode):
             return operation(*args, **kwargs or {})
         with recording.paused():
             return recording.note(operation, args, kwargs or {})
+
+
+class _Operations(_Noting, TorchDispatchMode):
+    """For a mode that defines its method itself, torch imports its compiler, which takes seconds."""
 
 
 class _Reads(TorchFunctionMode):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dualrl_plugins.nn.native import operations, recording
 from dualrl_plugins.nn.native.program import Linked, Program
-from dualrl_plugins.nn.native.recording import Entry, Recording, map_tree
+from dualrl_plugins.nn.native.recording import Entry, Recording, declared_arguments, map_tree
 from dualrl_plugins.nn.native.views import Memory, View
 
 BLOCK = 8192
@@ -123,7 +123,7 @@ def _with_out(operation: Any) -> Any:
     """The form of `operation` that writes where it is told to, which saves a copy."""
 
     def declared(form: Any) -> list[tuple[str, str]]:
-        return [(argument.name, str(argument.type)) for argument in form._schema.arguments]
+        return [(argument.name, str(argument.type)) for argument in declared_arguments(form)]
 
     packet = operation.overloadpacket
     forms = (getattr(packet, name) for name in packet.overloads())
