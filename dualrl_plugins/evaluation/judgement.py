@@ -27,6 +27,10 @@ DRIFTS = (
     "In a model of the log, the policy's steps add up to states that the log never shows, where it spends "
     "{:.0%} of its time."
 )
+UNCHECKED = (
+    "A model of the log does not reproduce the logging policy's return, so nothing shows what the policy's "
+    "small differences add up to. The interval is wider to match."
+)
 TOO_FEW = "The log has too few rows to learn anything from."
 
 
@@ -52,7 +56,7 @@ def judge(
 def conclude(found: Findings, bounds: Bounds, settings: EstimatorSettings, is_cost: bool) -> Evidence:
     value, baseline, drift = found.value, found.baseline, _drift(found, settings)
     staying = min(found.staying, 1 - drift)
-    coverage = min(staying, found.carried)
+    coverage, unchecked = min(staying, found.carried), settings.unchecked_room * _model_miss(found)
     if found.own_episodes:
         # The critics may see a difference between the two policies that the test of their actions missed.
         overshoot, proportional = found.predicted - value, 0.0
@@ -65,7 +69,8 @@ def conclude(found: Findings, bounds: Bounds, settings: EstimatorSettings, is_co
         return math.hypot(sampling, settings.imbalance_room * found.imbalance, proportional) + abs(found.miss)
 
     def limits(luck: float) -> np.ndarray:
-        ends = value + np.array([min(overshoot, 0) - room(luck), max(overshoot, 0) + room(luck)])
+        reach = math.hypot(room(luck), unchecked)
+        ends = value + np.array([min(overshoot, 0) - reach, max(overshoot, 0) + reach])
         # From where the policy leaves the data, it may earn anything.
         return staying * ends.clip(*bounds) + (1 - staying) * np.array(bounds)
 
@@ -84,6 +89,7 @@ def conclude(found: Findings, bounds: Bounds, settings: EstimatorSettings, is_co
         MISSED_LOG.format(abs(found.miss)): 2 * abs(found.miss) > found.baseline_luck,
         OWN_EPISODES.format(found.own_episodes): found.own_episodes > 0,
         DRIFTS.format(drift): drift > 1 - WELL_COVERED,
+        UNCHECKED: unchecked > room(found.gain_luck),
         LEAVES_DATA.format(worth.coverage): coverage < WELL_COVERED,
     }
     said = tuple(sentence for sentence, applies in caveats.items() if applies)
@@ -97,6 +103,13 @@ def _drift(found: Findings, settings: EstimatorSettings) -> float:
     policy, log = found.courses
     excuse = 2 * log.astray.mean() + settings.drift_slack
     return float(max(policy.astray.mean() - excuse, 0) / max(1 - excuse, 1e-9))
+
+
+def _model_miss(found: Findings) -> float:
+    """By how much more than chance the rollouts miss the log's own return. Hidden state has its own room."""
+    if found.courses is None or found.hidden:
+        return 0.0
+    return max(float(np.median(np.abs(found.courses[1].returns - found.baseline))) - found.baseline_luck, 0)
 
 
 def _with_rollouts(found: Findings, doubt: float, settings: EstimatorSettings) -> float:

@@ -135,6 +135,8 @@ class EstimatorSettings(TrainsByRows):
     overshoot_room: float = 0.3
     """More, on the gain's far side only: networks shrink what they see little of towards the log."""
     hidden_overshoot_room: float = 2.0
+    unchecked_room: float = 6.0
+    """Times what the rollouts miss of the log's own return. The critics see one step beyond the log alone."""
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, flatdim
 from dualrl_agents.dual.options import TUNING, DualOptions
 from dualrl_agents.dual.table_learner import TableLearner
 from dualrl_agents.networks.agent import LearnerAgent
-from dualrl_agents.networks.learner import NetworkLearner
+from dualrl_agents.networks.learner import LIVE_SETTINGS, NetworkLearner
 from dualrl_plugins.core import registry
 from dualrl_plugins.divergences.base import Divergence
 from dualrl_plugins.interfaces.dual_settings import DualSettings
@@ -37,9 +37,7 @@ FOR_NETWORKS = (
     "learning_starts",
     "train_freq",
     "random_share",
-    "exploration",
-    "live_pace",
-    "own_emphasis",
+    *LIVE_SETTINGS,
     *IMITATION,
 )
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from dualrl_agents.base import Agent
 from dualrl_agents.networks import stacking
-from dualrl_agents.networks.learner import NetworkLearner
+from dualrl_agents.networks.learner import LIVE_SETTINGS, NetworkLearner
 from dualrl_agents.options import Options
 from dualrl_plugins.core import registry
 from dualrl_plugins.core.checks import check_number
@@ -177,6 +177,11 @@ class LearnerAgent(Agent):
 
     # Hooks
 
+    def _setup_learn(self, *arguments: Any) -> Any:
+        if isinstance(self.learner, NetworkLearner):
+            self.learner.check_live_settings()
+        return super()._setup_learn(*arguments)
+
     def _start_from(self, source: Agent) -> None:
         self.learner.start_from(getattr(source, "learner", None))
 
@@ -247,7 +252,11 @@ class ObjectiveAgent(LearnerAgent):
             self.options.refuse("solver", because=f"on {name}, which has no gradient through V(s')")
         objective = cls(_own_settings(cls, self.options), self.policy.actor, self.new_progress())
         self.options.refuse(*objective.idle_settings(), because=f"on {name} with these actions and settings")
-        return NetworkLearner(self, objective, self.replay)
+        learner = NetworkLearner(self, objective, self.replay)
+        if "rewards" not in objective.needs:
+            online = "random_share", "learning_starts", "train_freq", "gradient_steps", *LIVE_SETTINGS
+            self.options.refuse(*online, because=f"on {name}, which cannot learn online")
+        return learner
 
     def _setup_learn(self, *arguments: Any) -> Any:
         if self.online and "rewards" not in self.learner.objective.needs:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dualrl_agents.networks.agent import LearnerAgent
 
 MAX_STARTS = 4096
+LIVE_SETTINGS = "exploration", "live_pace", "own_emphasis"
 SOURCES = {"rewards": "rewards", "next_features": "next_observations", "costs": "costs"}  # in a Dataset
 
 
@@ -128,6 +129,10 @@ class NetworkLearner:
             self.problem.update(agent.solver)
             agent._n_updates += 1
         return False
+
+    def check_live_settings(self) -> None:
+        if self.agent.online and not self.knows_log and self.agent.dataset is None:
+            self.agent.options.refuse(*LIVE_SETTINGS, because="on an agent that has learned from no log")
 
     def prepare(self) -> None:
         if self.agent.online and not self.objective.progress.online and self.policy.actor.is_narrowed:

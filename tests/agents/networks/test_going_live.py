@@ -107,3 +107,10 @@ def test_offline_a_held_policy_stands_with_its_extractor_and_a_run_that_ends_so_
     with pytest.warns(UserWarning, match="hold_steps=1,000"):
         agent = DualQ("MlpPolicy", dataset=log, start_from=source).learn(10)
     np.testing.assert_array_equal(acts(agent, log), acts(source, log))
+
+
+def test_settings_for_going_live_are_refused_where_nothing_can_go_live():
+    with pytest.raises(ValueError, match=r"exploration has no effect .* no log"):
+        DualQ("MlpPolicy", "CartPole-v1", exploration=0.5, **SMALL).learn(1)
+    with pytest.raises(ValueError, match="live_pace has no effect on BC"):
+        BC("MlpPolicy", dataset=log_of("CartPole-v1"), live_pace=0.5)

@@ -17,7 +17,7 @@ from dualrl_plugins.objectives.bc import BC
 from dualrl_plugins.objectives.budgets import Budgeted
 from dualrl_plugins.objectives.dual_q import DualQ
 from dualrl_plugins.objectives.dual_v import DualV
-from dualrl_plugins.objectives.extraction import contrast
+from dualrl_plugins.objectives.extraction import Reading, contrast
 from dualrl_plugins.objectives.free_dual_v import FreeDualV
 from dualrl_plugins.objectives.ilq import ILQ
 from dualrl_plugins.objectives.iql import IQL
@@ -140,6 +140,25 @@ def test_a_continuous_policy_doubts_what_comes_through_v():
     assert aimed_shift(objective, BATCH._replace(discounts=torch.full((1, 2), 0.75))) == pytest.approx(
         climb + lean
     )
+
+
+def test_early_ends_lift_the_doubt_from_the_climb_and_not_from_the_lean():
+    settings = {"reach": 0.5, "usual_doubt": 0.5, "frontier": 1.0}
+    objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, **settings)
+    objective.reliability.fill_(1), objective.evidence.means.copy_(torch.tensor([[1.0, 1, 1, 1, 4]]))
+    objective.progress.early_ends.fill_(0.5)
+    # Of the doubt of 0.6, three quarters are left: under the usual one, and 0.9 of it.
+    climb, lean = 0.5 * (1 + (1 - 0.9 * 0.5**2)) / 2, 0.4 * 0.125
+    batch = BATCH._replace(discounts=torch.full((1, 2), 0.75))
+    assert aimed_shift(objective, batch) == pytest.approx(climb + lean)
+
+
+def test_dual_q_backs_up_the_logged_action_as_far_as_it_doubts_its_own():
+    objective = build(DualQ, divergence=CHI2, n_critics=1)
+    objective.evidence.means.copy_(torch.tensor([[1.0, 1, 1, 1, 4]]))
+    # A = 2a is 0 for π's action and ±1 for the log's. The doubt is 0.8 times the mean discount of 0.25.
+    found = objective.shortfall(BATCH, Reading(torch.tensor([[[1.0, -1.0]]])), torch.ones(1, 1))
+    assert found.flatten().tolist() == pytest.approx([0.2, -0.2])
 
 
 @pytest.mark.parametrize("name", ["chi2", "kl", "hellinger"])

@@ -21,7 +21,7 @@ from dualrl_plugins.evaluation.judgement import conclude
 from dualrl_plugins.evaluation.own_episodes import find_own_episodes
 from dualrl_plugins.evaluation.question import Question
 from dualrl_plugins.evaluation.ratios import Flows
-from dualrl_plugins.evaluation.rollouts import Dynamics, Weights
+from dualrl_plugins.evaluation.rollouts import Course, Dynamics, Weights
 from dualrl_plugins.evaluation.steps import Starts, Steps
 from dualrl_plugins.evaluation.targets import Target
 from dualrl_plugins.nn.mlp import MLP
@@ -181,6 +181,19 @@ def test_a_gain_outside_the_data_gets_no_credit_but_a_cost_counts(is_cost, value
     lucks = dict.fromkeys(["noise", "value_luck", "gain_luck", "baseline_luck"], 1.0)
     found = Findings(value=20, baseline=10, imbalance=0, hidden=False, staying=0.2, **lucks)
     assert conclude(found, Bounds(0, 100), SMALL, is_cost).worth.value == pytest.approx(value)
+
+
+@pytest.mark.parametrize(
+    ("modelled", "hidden", "reach"), [([49, 50, 90], False, 3), ([47, 48, 40], False, 5), ([40] * 3, True, 3)]
+)
+def test_the_interval_widens_by_what_a_model_misses_of_the_log_itself(modelled, hidden, reach):
+    """The median miss of 3 is 2 beyond luck, which makes a room of 4 beside the 3 for sampling."""
+    course = Course(np.array(modelled, float), np.zeros(3))
+    lucks = {"noise": 1, "value_luck": 3, "gain_luck": 3, "baseline_luck": 1}
+    found = Findings(value=50, baseline=50, imbalance=0, hidden=hidden, courses=(course, course), **lucks)
+    evidence = conclude(found, Bounds(0, 100), replace(SMALL, unchecked_room=2), False)
+    assert (evidence.gain.low, evidence.worth.high) == pytest.approx((-reach, 50 + reach))
+    assert any("does not reproduce" in caveat for caveat in evidence.caveats) == (reach > 3)
 
 
 def test_a_random_policy_does_not_pass_for_the_one_that_made_the_log():

@@ -1,6 +1,7 @@
 import html.parser
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,14 +19,14 @@ from dualrl_plugins import (
     load_model,
 )
 from dualrl_plugins.evaluation.interval import Evidence
-from dualrl_plugins.fitting.candidates import Candidate, choose
+from dualrl_plugins.fitting.candidates import Candidate, carried_over, choose
 from dualrl_plugins.fitting.departures import find_departures
 
 SMALL = {"policy_kwargs": {"net_arch": [16]}, "learning_rate": 0.02, "batch_size": 64}
 SETTINGS = FitSettings(
     estimator=EstimatorSettings(width=16, batch_size=64, max_updates=60, rounds=3, learning_rate=0.03)
 )
-QUICK = {"candidates": [("iql", SMALL)], "updates": 100, "settings": SETTINGS}
+QUICK = {"candidates": [("iql", SMALL)], "updates": 100, "settings": SETTINGS, "refit": False}
 
 
 def offers(effect=1.0, size=2000):
@@ -42,14 +43,15 @@ def test_a_better_policy_is_found_saved_and_reported(tmp_path):
             rows.append(metrics)
 
     rows, probes = [], np.random.default_rng(1).normal(size=(2000, 3))
-    result = fit(offers(), **QUICK, logger=Rows())
+    result = fit(offers(), **QUICK | {"refit": True}, logger=Rows())
     result.save(tmp_path)
     truth = np.mean(load_model(tmp_path).predict(probes, deterministic=True)[0] * np.sign(probes[:, 1]))
-    assert result.gain.verdict == "better" and result.gain.low < truth < result.gain.high and truth > 0.4
+    assert result.gain.verdict == "better" and result.gain.low < truth < result.gain.high and truth > 0.35
     assert [one.name for one in result.candidates] == ["bc", "iql"] and rows[-1][
         "fit/gain"
     ] == result.gain.value
-    assert not np.isin(result.held_out.rewards, result.model.dataset.rewards).any()
+    assert not np.isin(result.held_out.rewards, result.chosen.model.dataset.rewards).any()
+    assert len(result.model.dataset) == 2000 and result.gain.value <= result.chosen.gain.value
     doubtful = replace(result, gain=replace(result.gain, low=-1))
     assert "clone of the log looks worse" in doubtful.summary and "clone" not in result.summary
     page = (tmp_path / "report.html").read_text()
@@ -122,6 +124,37 @@ def test_a_clone_that_loses_gives_way_unless_the_other_may_lose_far_more(low, wi
     other = judged(-5)
     other.evidence = other.evidence._replace(gain=replace(other.gain, low=low))
     assert choose([judged(-20), other], (), SETTINGS)[0].name == winner
+
+
+@pytest.mark.parametrize(
+    ("clone", "value", "reliability", "wins"),
+    [(0, 0.5, 0.5, True), (0, 0.5, 0.0, False), (0, 0.5, None, False), (5, 4, 0.0, True), (5, 2, 0.9, False)],
+)
+def test_a_tied_candidate_with_evidence_need_only_not_trail(clone, value, reliability, wins):
+    tied = replace(judged(value), model=SimpleNamespace(reliability=reliability))
+    assert (choose([judged(clone), tied], (), SETTINGS)[0] is tied) == wins
+
+
+def test_rows_that_the_refit_has_seen_can_only_lower_its_gain():
+    winner = judged(10)
+    higher, lower, lost = (carried_over(winner.gain, winner, judged(one), SETTINGS) for one in (15, 9, 7))
+    assert (higher.value, higher.low, higher.high) == pytest.approx((10, 8.04, 16.96))
+    assert (lower.value, lower.low, lower.high) == pytest.approx((9, 7.04, 11.96)) and lost is None
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.filterwarnings("ignore:The candidate")
+def test_a_refit_that_does_not_finish_leaves_the_winner(monkeypatch, failure):
+    train = BC._train
+
+    def failing(self):
+        if len(self.dataset) == 300:
+            raise failure
+        return train(self)
+
+    monkeypatch.setattr(BC, "_train", failing)
+    result = fit(offers(size=300), candidates=[], updates=5, settings=SETTINGS)
+    assert result.refitted is None and result.model is result.chosen.model
 
 
 def test_costs_are_estimated_and_a_failed_candidate_stays_text(tmp_path):
