@@ -24,7 +24,6 @@ from dualrl_plugins.interfaces.objective import Objective, Progress
 from dualrl_plugins.interfaces.solver import DualSolver
 from dualrl_plugins.nn.tabular_policy import TabularPolicy
 
-MAX_STACKED_WORK = 5e6  # weights times rows. Past this, a CPU's time goes into the products themselves
 MAX_STACKED_BYTES = 2**30  # of data, as each run holds its own
 
 
@@ -154,8 +153,7 @@ class LearnerAgent(Agent):
         weights = list(problem.modules.parameters())
         if type(self)._train is not LearnerAgent._train or any(weight.dim() < 2 for weight in weights):
             return 1  # a stack would skip a subclass's own step, and cannot hold an extractor
-        work = self.batch_size * sum(weight.numel() for weight in weights)
-        if self.device.type == "cpu" and work > MAX_STACKED_WORK:
+        if stacking.takes_turns(self):
             return 1
         sizes = [0]
         for data in rows:

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from dualrl_agents.networks.learner import NetworkLearner
+from dualrl_plugins.solvers.network_problem import NetworkProblem
 from dualrl_plugins.solvers.stacking import StackedProblem
 
 FREE_TO_DIFFER = {"learning_rate", "budget", "buffer_size", "reference_share"}
+MAX_STACKED_WORK = 5e6  # weights times rows. A stack of larger runs outgrows a processor's cache
 
 
 def learn_together[A](agents: Sequence[A], total_timesteps: int) -> Sequence[A]:
     """Have each agent learn offline what `learn(total_timesteps)` would teach it, in stacked updates.
 
-    They may differ in seed, data and fractional settings. Where networks are small, or on a GPU, that is
-    much faster than taking turns. No callback is called, and nothing is logged.
+    They may differ in seed, data and fractional settings. On a processor, all but small networks take turns
+    instead, which is faster there. No callback is called, and nothing is logged.
     """
     runs: Sequence[Any] = agents
     for agent in runs:
@@ -36,6 +38,12 @@ def check_stackable(agent: Any) -> None:
         raise ValueError(f"{type(agent.solver).__name__} would couple the runs, so they cannot be stacked.")
 
 
+def takes_turns(agent: Any) -> bool:
+    """Whether runs like this one are faster one after another."""
+    weights = sum(weight.numel() for weight in agent.learner.problem.modules.parameters())
+    return agent.device.type == "cpu" and agent.batch_size * weights > MAX_STACKED_WORK
+
+
 class Stack:
     """Takes agents from the timestep that they share towards `total_timesteps`, a stretch at a time."""
 
@@ -50,32 +58,40 @@ class Stack:
                 raise ValueError(
                     f"Stacked agents may differ only in fractional settings, not in {', '.join(differing)}."
                 )
-        self._problem = StackedProblem([agent.learner.problem for agent in agents])
+        problems = [agent.learner.problem for agent in agents]
+        self._problem = None if takes_turns(agents[0]) else StackedProblem(problems)
 
     def learn_until(self, timestep: int) -> None:
         """Afterwards each agent can act, log and be saved as if it had come this far alone."""
-        problem, first = self._problem, self.agents[0]
-        lead = problem.updates - first.num_timesteps
-        schedule = [
-            [
-                agent.learner.learning_rates(1 - done / agent._total_timesteps, done + lead)
-                for agent in self.agents
-            ]
-            for done in range(first.num_timesteps, timestep)
-        ]
-        start = problem.updates
-        try:
-            for rates in torch.tensor(schedule, device=first.device):
-                problem.objective.progress.learning_rate.copy_(rates[:, :1])
-                problem.objective.progress.policy_rate.copy_(rates[:, 1:])
-                problem.update(first.solver)
-            problem.check()
-        finally:
-            problem.hand_back()
+        if self._problem is None:
             for agent in self.agents:
-                agent.num_timesteps += problem.updates - start
-                agent._n_updates += problem.updates - start
-                agent.learner.knows_log = True
+                _learn(agent.learner.problem, [agent], timestep)
+            return
+        try:
+            _learn(self._problem, self.agents, timestep)
+        finally:
+            self._problem.hand_back()
+
+
+def _learn(problem: NetworkProblem, agents: Sequence[Any], timestep: int) -> None:
+    first, start, progress = agents[0], problem.updates, problem.objective.progress
+    lead = start - first.num_timesteps
+    schedule = [
+        [agent.learner.learning_rates(1 - done / agent._total_timesteps, done + lead) for agent in agents]
+        for done in range(first.num_timesteps, timestep)
+    ]
+    rates = torch.tensor(schedule, device=first.device).view(-1, len(agents), 2)
+    try:
+        for rate, policy_rate in zip(*rates.split(1, 2), strict=True):
+            progress.learning_rate.copy_(rate)
+            progress.policy_rate.copy_(policy_rate)
+            problem.update(first.solver)
+        problem.check()
+    finally:
+        for agent in agents:
+            agent.num_timesteps += problem.updates - start
+            agent._n_updates += problem.updates - start
+            agent.learner.knows_log = True
 
 
 def shape_of(agent: Any) -> dict[str, Any]:

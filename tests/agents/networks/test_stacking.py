@@ -94,3 +94,12 @@ def test_cloning_passes_the_check_and_refuses_what_it_would_ignore():
             BC("MlpPolicy", dataset=log(), **settings)
     with pytest.raises(ValueError, match="copy itself"):
         BC("MlpPolicy", Slider()).learn(1)
+
+
+def test_runs_too_large_to_gain_from_a_stack_take_turns_and_match_to_the_bit():
+    def agents():
+        return [IQL("MlpPolicy", dataset=log(), seed=seed) for seed in range(2)]
+
+    for alone, together in zip(agents(), learn_together(agents(), 3), strict=True):
+        assert torch.equal(*(one.learner.problem.optimiser.flat for one in (alone.learn(3), together)))
+        assert together.num_timesteps == 3
