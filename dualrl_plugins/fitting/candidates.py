@@ -50,8 +50,9 @@ def choose(
     """The winner and its gain, cleared of the luck that won. The first candidate is the clone.
 
     The best cautious gain wins, among those that lead the clone by more than chance. One that is tied to the
-    log has already tested its departures, more finely than an estimate can: with any evidence of a gain, it
-    need only not be shown to trail. If the clone overspends, no lead is needed.
+    log has already tested its departures, more finely than an estimate can: with any evidence of a gain, its
+    cautious gain may trail the clone's by as much as the clone's own is in doubt. If the clone
+    overspends, no lead is needed.
     """
     judged = [(one, one.evidence) for one in candidates if one.evidence is not None]
     values, lows, noises = np.array([(seen.gain.value, seen.gain.low, seen.noise) for _, seen in judged]).T
@@ -63,7 +64,8 @@ def choose(
 
     def winners(gains: np.ndarray) -> np.ndarray:
         leads = (gains - gains[:, :1] > chance.clip(min=chance[0])) | ~allowed[0]
-        vouched = allowed & tied & (reliable | (gains > chance)) & (gains + caution > gains[:, :1])
+        keeps_up = gains - caution > gains[:, :1] - 2 * caution[0]
+        vouched = allowed & tied & (reliable | (gains > chance)) & keeps_up
         leads[:, 0] = ~vouched.any(1)
         return np.where(allowed & leads | vouched, gains - caution, -np.inf).argmax(1)
 
@@ -86,20 +88,34 @@ def choose(
 
 
 def carried_over(
-    gain: GainEstimate, winner: Candidate, again: Candidate, settings: FitSettings
-) -> GainEstimate | None:
-    """The `gain` of a winner that has learned `again` from all rows, or None if it has clearly lost by that.
+    gain: GainEstimate, winner: Candidate, again: Candidate, budgets: Sequence[float], settings: FitSettings
+) -> Candidate | None:
+    """The `winner`, with its `gain`, having learned `again` from all rows. None if it has lost by that.
 
-    Rows that it has learned from flatter it, so they can lower its estimate and never raise it.
+    Rows that it has learned from flatter it, so each of its figures is the worse of the two.
     """
-    if winner.evidence is None or again.gain is None:
+    if winner.evidence is None or again.evidence is None:
         return None
-    first, second = winner.evidence.gain, again.gain
-    loss = max(first.value - second.value, 0)
-    if loss > _caution(first.value, first.low, winner.evidence.noise, settings):
-        return None
-    low, high = gain.low - max(loss, first.low - second.low), max(gain.high, second.high)
-    return replace(gain, value=gain.value - loss, low=low, high=high, coverage=second.coverage)
+    first, second, noise = winner.evidence.gain, again.evidence.gain, winner.evidence.noise
+    loss, caution = max(first.value - second.value, 0), _caution(first.value, first.low, noise, settings)
+    carried = replace(
+        gain,
+        value=gain.value - loss,
+        low=gain.low - max(loss, first.low - second.low),
+        high=max(gain.high, second.high),
+        coverage=min(gain.coverage, second.coverage),
+    )
+    caveats = again.evidence.caveats or winner.evidence.caveats
+    refitted = replace(
+        again,
+        evidence=again.evidence._replace(gain=carried, caveats=caveats),
+        costs=tuple(
+            max(pair, key=lambda cost: cost.value) for pair in zip(winner.costs, again.costs, strict=True)
+        ),
+    )
+    keeps_up = second.value - _caution(second.value, second.low, noise, settings) >= first.value - 2 * caution
+    keeps_verdict = carried.verdict == "better" or gain.verdict != "better"
+    return refitted if keeps_up and keeps_verdict and refitted.keeps_to(budgets) else None
 
 
 def _caution(value: Any, low: Any, noise: Any, settings: FitSettings) -> Any:

@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -91,10 +91,13 @@ def fit(
         interrupted = search.run(tried)
         winner, gain = choose(tried, budgets, settings)
         if refit and not interrupted:
-            again = replace(search, training=data, updates=last_updates).repeat(winner, winner is tried[0])
-            affordable = again.evidence and (again.keeps_to(budgets) or not winner.keeps_to(budgets))
-            if affordable and (carried := carried_over(gain, winner, again, settings)):
-                refitted, gain = again, carried
+            whole = replace(search, training=data, updates=last_updates)
+            try:
+                refitted = carried_over(gain, winner, whole.repeat(winner, tried[0]), budgets, settings)
+            except KeyboardInterrupt:
+                interrupted = True
+    if refitted is not None and refitted.gain is not None:
+        gain = refitted.gain
     result = FitResult(winner, refitted, gain, tried, training, judging, question, budgets, interrupted)
     if logger is not None:
         result.track(logger)
@@ -140,12 +143,12 @@ class Search:
                 candidate.problem = "The search was interrupted first."
         return interrupted
 
-    def repeat(self, winner: Candidate, is_clone: bool) -> Candidate:
-        """A new candidate like `winner`. It has no evidence if time is short, or after Ctrl-C."""
+    def repeat(self, winner: Candidate, clone: Candidate) -> Candidate:
+        """A new candidate like `winner`. It has no evidence if time is short, or if it fails."""
         again, time_left = Candidate(winner.name, winner.settings), self.deadline - time.monotonic()
         if time_left > winner.seconds:  # or it would learn for less long than the winner has
-            with suppress(KeyboardInterrupt), _recording(again, may_fail=True):
-                self._train(again, time_left - self.judging_seconds, is_clone)
+            with _recording(again, may_fail=True, role="refit of"):
+                self._train(again, time_left - self.judging_seconds, winner is clone)
                 self._judge(again)
         return again
 
@@ -187,7 +190,7 @@ class Search:
 
 
 @contextmanager
-def _recording(candidate: Candidate, may_fail: bool) -> Iterator[None]:
+def _recording(candidate: Candidate, may_fail: bool, role: str = "candidate") -> Iterator[None]:
     """Times a candidate. One that fails, as a plugin may in any way, does not take the others with it."""
     began = time.monotonic()
     try:
@@ -196,7 +199,7 @@ def _recording(candidate: Candidate, may_fail: bool) -> Iterator[None]:
         if not may_fail:
             raise
         candidate.problem = str(error) if isinstance(error, ValueError) else repr(error)
-        warnings.warn(f"The candidate {candidate.label} is left out: {candidate.problem}", stacklevel=5)
+        warnings.warn(f"The {role} {candidate.label} is left out: {candidate.problem}", stacklevel=5)
     finally:
         candidate.seconds = time.monotonic() - began
 

@@ -82,7 +82,7 @@ class Progress(nn.Module):
     pressure: Tensor
     """How many times the rewards' size the priced costs of any budgets have."""
     early_ends: Tensor
-    """The share of a log's rows whose episode terminates, and sooner than the longest one ends."""
+    """The share of a log's rows whose episode terminates well before the long ones end."""
 
     def __init__(self, gamma: float, online: bool, follows_flow: bool) -> None:
         super().__init__()

@@ -182,8 +182,8 @@ class ContinuousExtraction(Extraction):
                 doubt = self.doubt(owner, batch)
                 y = beyond_spread(leads, owner.standard_errors) / (2 * alpha)
                 lean = (1 - doubt) * contrast(y, self.weighting)
-                # Episodes that end early show where failure lies, and pin V down there.
-                doubt = doubt * (1 - owner.progress.early_ends.square())
+                # A log that mostly ends early shows where failure lies, and pins V down there.
+                doubt = doubt * (1 - owner.end_credit * (2 * owner.progress.early_ends - 1).clamp(min=0))
                 trust = ((1 - doubt) / (1 - owner.usual_doubt)).clamp(max=1).square()
                 width, reach = behaviour.log_std.exp(), owner.reach * owner.reliability * trust
                 step = climb(slopes * width, owner.climb / alpha, reach, owner.standard_errors)

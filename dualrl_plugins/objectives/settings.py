@@ -35,6 +35,7 @@ class EvidenceSettings(DivergenceSettings):
     climb: float = 2.0
     frontier: float = 0.75
     usual_doubt: float = 0.65
+    end_credit: float = 1.0
     tether: float = 3.0
     final_share: float = 0.25
     min_support: float = 0.002
@@ -62,6 +63,8 @@ class EvidenceSettings(DivergenceSettings):
         check_number("min_support", self.min_support, 0, 1, open_low=True)
         check_number("frontier", self.frontier, open_low=True)
         check_number("usual_doubt", self.usual_doubt, 0.01, 0.99)
+        if self.end_credit != 1:
+            check_number("end_credit, unless it is 1,", self.end_credit, 0, 1)
         check_number("final_share", self.final_share, 0, 0.9)
         check_number("momentum", self.momentum, 0, 1)
         if self.reference_share != 1:

@@ -38,6 +38,7 @@ class TiedToLog(Objective):
     climb: Tensor
     frontier: Tensor
     usual_doubt: Tensor
+    end_credit: Tensor
     tether: Tensor
     min_support: Tensor
     stray_weight: Tensor
@@ -58,7 +59,7 @@ class TiedToLog(Objective):
             {"smoothing"} if discrete else {"min_support", "stray_weight", "stray_reach", "lift", "evenness"}
         )
         if discrete or settings.extraction != "auto":
-            idle |= {"reach", "climb", "frontier", "usual_doubt", "tether", "faint_reliability"}
+            idle |= {"reach", "climb", "frontier", "usual_doubt", "end_credit", "tether", "faint_reliability"}
         if self.progress.follows_flow:
             idle |= {"lift"}
         if settings.n_critics == 1:

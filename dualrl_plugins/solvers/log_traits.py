@@ -15,6 +15,7 @@ from dualrl_plugins.nn.embedding import Embedding
 MAX_STEPS, MIN_SHARE = 30, 0.02  # the share is of the rewards' variance
 STRETCHES, STRETCH_ROWS, PROBES = 80, 200, 2000
 BENDS = 200
+LONG_EPISODES, EARLY = 0.95, 0.9  # a quantile over the rows, and a share of that length
 
 
 def hidden_steps(log: Dataset, observation_space: Space, action_space: Space) -> int:
@@ -58,7 +59,8 @@ def early_ends(log: Dataset) -> float:
     if not log.n_episodes:
         return 0.0
     lengths = log.episode_lengths()
-    return float(lengths @ (log.terminations[log.episode_ends] & (lengths < lengths.max())) / len(log))
+    horizon = np.quantile(lengths, LONG_EPISODES, weights=lengths, method="inverted_cdf")
+    return float(lengths @ (log.terminations[log.episode_ends] & (lengths < EARLY * horizon)) / len(log))
 
 
 def _stretches(count: int) -> np.ndarray:

@@ -32,6 +32,8 @@ class NetworkTuning:
     """A doubted climb ends at states that are better than this share of the log's."""
     usual_doubt: float | None = None
     """Once V's errors may make up more than this share of the outcomes, a climb shortens."""
+    end_credit: float | None = None
+    """The share of a climb's doubt that is lifted where all of a log's episodes terminate early."""
     tether: float | None = None
     """How fast a continuous policy's weights decay towards those of the log's clone, in learning rates."""
     final_share: float | None = None

@@ -107,5 +107,5 @@ def shape_of(agent: Any) -> dict[str, Any]:
     parts = {"solver": type(agent.solver), "divergence": type(getattr(agent, "divergence", None))}
     sizes = [tensor.shape for tensor in objective.state_dict().values()]
     given = [field is None for field in learner.problem.feed.get(0)], type(learner.problem.feed)
-    updates = learner.problem.updates, agent.num_timesteps
+    updates = None if takes_turns(agent) else (learner.problem.updates, agent.num_timesteps)
     return shape | parts | {"class": type(agent), "spaces": sizes, "data": given, "updates": updates}

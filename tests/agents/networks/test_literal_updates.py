@@ -146,7 +146,7 @@ def test_early_ends_lift_the_doubt_from_the_climb_and_not_from_the_lean():
     settings = {"reach": 0.5, "usual_doubt": 0.5, "frontier": 1.0}
     objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, **settings)
     objective.reliability.fill_(1), objective.evidence.means.copy_(torch.tensor([[1.0, 1, 1, 1, 4]]))
-    objective.progress.early_ends.fill_(0.5)
+    objective.progress.early_ends.fill_(0.625)
     # Of the doubt of 0.6, three quarters are left: under the usual one, and 0.9 of it.
     climb, lean = 0.5 * (1 + (1 - 0.9 * 0.5**2)) / 2, 0.4 * 0.125
     batch = BATCH._replace(discounts=torch.full((1, 2), 0.75))

@@ -135,15 +135,39 @@ def test_a_tied_candidate_with_evidence_need_only_not_trail(clone, value, reliab
     assert (choose([judged(clone), tied], (), SETTINGS)[0] is tied) == wins
 
 
-def test_rows_that_the_refit_has_seen_can_only_lower_its_gain():
-    winner = judged(10)
-    higher, lower, lost = (carried_over(winner.gain, winner, judged(one), SETTINGS) for one in (15, 9, 7))
-    assert (higher.value, higher.low, higher.high) == pytest.approx((10, 8.04, 16.96))
-    assert (lower.value, lower.low, lower.high) == pytest.approx((9, 7.04, 11.96)) and lost is None
+def test_a_tied_candidate_that_may_lose_far_more_than_the_clone_is_not_excused():
+    tied = replace(judged(1), model=SimpleNamespace(reliability=0.9))
+    tied.evidence = tied.evidence._replace(gain=replace(tied.gain, low=-1000))
+    assert choose([judged(0), tied], (), SETTINGS)[0] is not tied
+
+
+def test_rows_that_the_refit_has_seen_can_only_make_its_figures_worse():
+    winner = judged(10, cost=4)
+    higher, lower = (
+        carried_over(winner.gain, winner, again, (5,), SETTINGS)
+        for again in (judged(15, cost=3), judged(9, cost=5))
+    )
+    assert (higher.gain.value, higher.gain.low, higher.gain.high) == pytest.approx((10, 8.04, 16.96))
+    assert (lower.gain.value, lower.gain.low, lower.gain.high) == pytest.approx((9, 7.04, 11.96))
+    assert (higher.costs[0].value, lower.costs[0].value) == (4, 5)
+
+
+@pytest.mark.parametrize(
+    ("winner", "again"),
+    [
+        (judged(10, cost=4), judged(7, cost=4)),
+        (judged(10, cost=4), judged(10, noise=4.5, cost=4)),
+        (judged(2.5, cost=4), judged(1.5, cost=4)),
+        (judged(10, cost=4), judged(10, cost=6)),
+        (judged(10, cost=6), judged(10, cost=4)),
+    ],
+)
+def test_a_refit_that_is_worse_more_doubtful_or_over_budget_is_dropped(winner, again):
+    assert carried_over(winner.gain, winner, again, (5,), SETTINGS) is None
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.filterwarnings("ignore:The candidate")
+@pytest.mark.filterwarnings("ignore:The refit of bc")
 def test_a_refit_that_does_not_finish_leaves_the_winner(monkeypatch, failure):
     train = BC._train
 
@@ -155,6 +179,7 @@ def test_a_refit_that_does_not_finish_leaves_the_winner(monkeypatch, failure):
     monkeypatch.setattr(BC, "_train", failing)
     result = fit(offers(size=300), candidates=[], updates=5, settings=SETTINGS)
     assert result.refitted is None and result.model is result.chosen.model
+    assert result.interrupted == (failure is KeyboardInterrupt)
 
 
 def test_costs_are_estimated_and_a_failed_candidate_stays_text(tmp_path):
