@@ -174,6 +174,7 @@ class ContinuousExtraction(Extraction):
             drawn = policy.choice(batch.noise)
             y = owner.advantages(features, drawn, frozen=True).mean(0) / alpha
             fit = behaviour.detach().log_prob(drawn) + log_weights(y, self.weighting) + policy.entropy()
+            fit = fit - policy.saturation()  # here alone: it would keep a clone off the bounds that logs use
         elif owner.settings.extraction == "cloning":
             fit = weights * policy.log_prob(batch.actions)
         else:
@@ -192,7 +193,7 @@ class ContinuousExtraction(Extraction):
                 aim = aim + lean[..., None] * (batch.actions - other)
             fit = Gaussian(policy.raw_mean, behaviour.log_std.detach()).log_prob(aim)
             fit = fit + weights * Gaussian(policy.raw_mean.detach(), policy.log_std).log_prob(batch.actions)
-        fit = fit + owner.entropy_bonus(policy, alpha) - policy.saturation()
+        fit = fit + owner.entropy_bonus(policy, alpha)
         loss = -(batch.weights * (fit + behaviour.log_prob(batch.actions))).mean(-1)
         return Reading(taken, weights, None, leads / math.sqrt(2), 0.0, math.sqrt(2), loss)
 

@@ -142,6 +142,14 @@ def test_a_continuous_policy_doubts_what_comes_through_v():
     )
 
 
+@pytest.mark.parametrize("extraction", ["auto", "cloning"])
+def test_a_policy_that_copies_a_log_at_its_bound_is_left_there(extraction):
+    objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, extraction=extraction)
+    with torch.no_grad():
+        objective.actor.net.bias_0.fill_(5), objective.behaviour.net.bias_0.fill_(5)
+    assert aimed_shift(objective, BATCH._replace(actions=column(1, 1))) == pytest.approx(0, abs=1e-6)
+
+
 def test_early_ends_lift_the_doubt_from_the_climb_and_not_from_the_lean():
     settings = {"reach": 0.5, "usual_doubt": 0.5, "frontier": 1.0}
     objective = build(DualV, divergence=CHI2, alpha=1.0, n_critics=1, **settings)
