@@ -5,13 +5,17 @@ INSTALL := $(UV) pip install --quiet --python .venv --editable
 # uv installs no bytecode. Unless Python may keep its own, every process compiles torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs
+.PHONY: demo test pytest lint docs
 
 demo: .venv/installed
 	$(BIN)/dualrl demo --out runs/demo
 
-test: lint docs
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+# Side by side, since the checks other than pytest use one core each.
+test: .venv/installed-dev
+	$(MAKE) --jobs=3 --output-sync=target lint docs pytest
+
+pytest: .venv/installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 20
 
 docs: .venv/installed-dev
 	$(BIN)/zensical build --strict
