@@ -252,7 +252,7 @@ class ObjectiveAgent(LearnerAgent):
         self.options.refuse(*objective.idle_settings(), because=f"on {name} with these actions and settings")
         learner = NetworkLearner(self, objective, self.replay)
         if "rewards" not in objective.needs:
-            online = "random_share", "learning_starts", "train_freq", "gradient_steps", *LIVE_SETTINGS
+            online = "random_share", "train_freq", "gradient_steps", *LIVE_SETTINGS
             self.options.refuse(*online, because=f"on {name}, which cannot learn online")
         return learner
 

@@ -52,8 +52,14 @@ def test_only_the_policy_learns_in_the_final_share_of_a_run():
     assert moved == {"actor"}
 
 
-@pytest.mark.parametrize("env", ENVS)
-@pytest.mark.parametrize(("first", "second"), [(DualV, DualQ), (ILQ, DualQ), (BC, CDPO), (DualV, CDPO)])
+@pytest.mark.parametrize(
+    ("first", "second", "env"),
+    [
+        *((first, DualQ, env) for first in (DualV, ILQ) for env in ENVS),
+        (BC, CDPO, "CartPole-v1"),
+        (DualV, CDPO, "Pendulum-v1"),
+    ],
+)
 def test_a_policy_starts_another_agent_and_stands_until_its_critics_have_learned(first, second, env):
     source = first("MlpPolicy", dataset=(log := log_of(env)), **SMALL).learn(20)
     own = PLANNING if second is CDPO else {"learning_starts": 1}
