@@ -144,7 +144,9 @@ class ILQ(DualAgent):
         rule = ImitationRule(**options.given(*IMITATION))
         self.settle(**dataclasses.asdict(rule))
         decay = {"clone_decay": MIXED_CLONE_DECAY} if self.supplementary or self.online else {}
-        return ImitationNetworks(self, self._objective(dual_q.DualQ, reference_share=1.0, **decay), rule)
+        # The early ends are those of other policies, and say nothing of the states that the expert keeps to.
+        objective = self._objective(dual_q.DualQ, reference_share=1.0, end_credit=0.0, **decay)
+        return ImitationNetworks(self, objective, rule)
 
     def reward(
         self, observation: Any, action: Any, next_observation: Any, terminated: Any = False
