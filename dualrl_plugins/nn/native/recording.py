@@ -42,8 +42,8 @@ def map_tree(function: Callable[[Any], Any], kind: type, tree: Any) -> Any:
 
 @functools.cache
 def declared_arguments(operation: Any) -> list[Any]:
-    _, (schema,) = get_signature_for_torch_op(operation, return_schemas=True)
-    return schema.arguments
+    schemas: Any = get_signature_for_torch_op(operation, return_schemas=True)[1]
+    return schemas[0].arguments
 
 
 def current() -> Recording | None:
