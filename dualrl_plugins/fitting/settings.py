@@ -13,7 +13,7 @@ class FitSettings(TrainsByRows):
     min_updates: int = 500
     max_updates: int = 15_000
     max_refit_updates: int = 30_000
-    """In place of the last, when the winner learns from the whole log."""
+    """In place of `max_updates`, when the winner learns from the whole log."""
     min_reliability: float = 0.1
     """From which a tied candidate's own test of its critics counts as evidence."""
     standard_errors: float = 2.0

@@ -47,6 +47,7 @@ def test_a_better_policy_is_found_saved_and_reported(tmp_path):
     result.save(tmp_path)
     truth = np.mean(load_model(tmp_path).predict(probes, deterministic=True)[0] * np.sign(probes[:, 1]))
     assert result.gain.verdict == "better" and result.gain.low < truth < result.gain.high and truth > 0.35
+    assert np.mean(result.chosen.model.predict(probes, deterministic=True)[0] * np.sign(probes[:, 1])) > 0.4
     assert [one.name for one in result.candidates] == ["bc", "iql"] and rows[-1][
         "fit/gain"
     ] == result.gain.value
