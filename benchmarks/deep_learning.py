@@ -1,109 +1,121 @@
-"""Returns of deep CDPO, its ablations and its baselines, by env step.
+"""What deep CDPO, its ablations and its baselines earn, and how steadily.
 
-    python benchmarks/deep_learning.py OUT [--tasks NAME ...] [--methods NAME ...] [--seeds N] [--figure PNG]
+    python benchmarks/deep_learning.py RESULTS.csv [--tasks NAME ...] [--methods NAME ...] [--seeds N ...]
 
-Finished runs in OUT are skipped and interrupted ones go on, so the grid can be filled in piece by piece.
-Budget for one seed of CDPO on one core: about a minute on each pendulum, and nine on Pusher and
-HalfCheetah. There its model-based baselines get fewer steps. The default grid takes about seven core-hours.
+Runs that RESULTS already holds are skipped. A row has the deterministic policy's return at each evaluation
+(`curve`), the largest drop between two, the least from the first within a tenth of the best on (`kept`, as a
+share of the best), the reward summed over the steps played, and the mean KL that a replanning moves them by.
 """
 
 import argparse
+import csv
+import itertools
+import time
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
+import torch
+from stable_baselines3 import PPO, SAC
+from stable_baselines3.common.callbacks import BaseCallback
 
-from dualrl_plugins import sweep
-from dualrl_plugins.plots.curves import curves_figure
-from dualrl_plugins.plots.style import save_figure
+from dualrl_agents import CDPO, HUCRL, PSRL
+from dualrl_plugins import Backprop, evaluate
 
-SWING_UP = "dualrl/InvertedPendulumSwingUp-v0"
-METRIC = "eval/mean_reward"
-
-
-def task(env, timesteps, eval_every, eval_episodes, goal, seeds=5, **env_args):
-    run = {"env": env, "env_args": env_args, "timesteps": timesteps}
-    return run | {"eval_every": eval_every, "eval_episodes": eval_episodes}, goal, seeds
-
-
+SWING_UP = "dualrl_envs:dualrl/InvertedPendulumSwingUp-v0"
+# The env, its arguments, the steps, the steps between evaluations, and the episodes in one.
 TASKS = {
-    "pendulum": task("Pendulum-v1", 1400, 200, 20, goal=-200),
-    "inverted": task("InvertedPendulum-v5", 1500, 250, 3, goal=950),
-    "cartpole": task("CartPole-v1", 3000, 250, 5, goal=475),
-    "swing-up": task(SWING_UP, 2400, 200, 5, goal=160),
-    "sparse": task(SWING_UP, 4000, 500, 5, goal=100, sparse=True, action_cost=0.2),
-    "pusher": task("Pusher-v5", 20_000, 2500, 20, goal=-30, seeds=3),
-    "cheetah": task("HalfCheetah-v5", 30_000, 2500, 3, goal=4000, seeds=3),
+    "Pendulum": ("Pendulum-v1", {}, 1400, 200, 20),
+    "InvertedPendulum": ("InvertedPendulum-v5", {}, 1500, 125, 3),
+    "CartPole": ("CartPole-v1", {}, 2000, 250, 5),
+    "Swing-up": (SWING_UP, {}, 2400, 200, 5),
+    "Sparse swing-up": (SWING_UP, {"sparse": True, "action_cost": 0.2}, 4000, 500, 5),
+    "Pusher": ("Pusher-v5", {}, 20_000, 2500, 20),
+    "Hopper": ("Hopper-v5", {}, 25_000, 1000, 3),
+    "Walker2d": ("Walker2d-v5", {}, 25_000, 1000, 3),
+    "HalfCheetah": ("HalfCheetah-v5", {}, 25_000, 1000, 3),
+    "Ant": ("Ant-v5", {"include_cfrc_ext_in_observation": False}, 25_000, 1000, 3),
 }
 METHODS = {
-    "cdpo": {"agent": "cdpo"},
-    "psrl": {"agent": "psrl"},
-    "hucrl": {"agent": "hucrl"},
-    "greedy": {"agent": "cdpo", "eta": 0, "reference": "least_squares"},
-    "sac": {"agent": "sb3:sac"},
-    "ppo": {"agent": "sb3:ppo"},
+    "CDPO": (CDPO, {}),
+    "PSRL": (PSRL, {}),
+    "H-UCRL": (HUCRL, {}),
+    "greedy": (CDPO, {"eta": 0, "reference": "least_squares"}),
+    "least-squares": (CDPO, {"reference": "least_squares"}),
+    "referential-only": (CDPO, {"conservative": False}),
+    "conservative-only": (CDPO, {"referential": False}),
+    "unconstrained": (CDPO, {"eta": 100}),
+    "unaveraged": (CDPO, {"solver": Backprop(averaged_share=0)}),
+    "dyna": (CDPO, {"solver": "dyna"}),
+    "mpc": (CDPO, {"solver": "mpc"}),
+    "SAC": (SAC, {}),
+    "PPO": (PPO, {}),
 }
-ABLATIONS = {
-    "dyna": {"solver": "dyna"},
-    "mpc": {"solver": "mpc", "eval_every": 1400, "eval_episodes": 10},  # each action is a search
-    "least-squares": {"reference": "least_squares"},
-    "referential-only": {"conservative": False},
-    "conservative-only": {"referential": False},
-    "eta-0.05": {"eta": 0.05},
-    "unconstrained": {"eta": 100},
-}
-# Model-free baselines get more steps on the small tasks, so that their steps to the goal can be compared.
-MODEL_FREE_STEPS = {"pendulum": 3200, "inverted": 3000, "swing-up": 4800}
-MODEL_BASED_STEPS = {"pusher": 10_000, "cheetah": 7500}  # for all but CDPO, to fit the budget
+COLUMNS = "task method steps seed final_return largest_drop kept summed_return policy_kl seconds curve"
+REPLAN_EVERY, KL_ROWS = 20, 256
 
 
-def config(task_name, method_name, seeds):
-    run, _, usual_seeds = TASKS[task_name]
-    method = METHODS.get(method_name) or {"agent": "cdpo"} | ABLATIONS[method_name]
-    if method_name != "cdpo":
-        steps = MODEL_FREE_STEPS if method["agent"].startswith("sb3:") else MODEL_BASED_STEPS
-        run = run | {"timesteps": steps.get(task_name, run["timesteps"])}
-    return run | method | {"seeds": seeds or usual_seeds}
+class Watch(BaseCallback):
+    def __init__(self, env, every, episodes):
+        super().__init__()
+        self.env, self.every, self.episodes = env, every, episodes
+        self.curve, self.summed, self.shifts, self.watching, self.earlier = [], 0.0, [], 0.0, None
+
+    def _on_step(self):
+        began = time.process_time()
+        self.summed += float(self.locals["rewards"].sum())
+        if self.num_timesteps % REPLAN_EVERY == 0 and getattr(self.model, "planner", None):
+            self.measure_shift(self.model)
+        if self.num_timesteps % self.every == 0:
+            self.curve.append(evaluate(self.model, self.env, self.episodes, seed=1000).returns.mean())
+        self.watching += time.process_time() - began
+        return True
+
+    @torch.no_grad()
+    def measure_shift(self, agent):
+        def policy(observations):
+            return agent.planner.actor(agent.policy.features(observations))
+
+        if self.earlier is not None and agent.num_timesteps > agent.planner.warmup:
+            self.shifts.append(float(policy(self.earlier[0]).kl(self.earlier[1]).mean()))
+        latest = agent.replay.data.observations[-KL_ROWS:].clone()
+        self.earlier = latest, policy(latest)
 
 
-def row(task_name, method_name, runs):
-    """Each seed's figures. "On the way" is halfway, or where the model-based baselines stop."""
-    settings, goal, _ = TASKS[task_name]
-    midpoint = MODEL_BASED_STEPS.get(task_name, settings["timesteps"] / 2)
-    firsts, halfway, ends, digits = [], [], [], int(abs(goal) < 100)
-    for run in runs:
-        steps, returns = run.curve(METRIC)
-        firsts.append(f"{steps[returns >= goal][0]:.0f}" if (returns >= goal).any() else "-")
-        halfway.append(np.append(np.nan, returns[steps <= midpoint])[-1])
-        ends.append(returns[-1])
-    cells = [task_name, method_name, f"{steps[-1]:.0f}", " ".join(firsts)]
-    for column in (halfway, ends):
-        cells.append(f"{np.mean(column):.{digits}f} ({' '.join(f'{value:.{digits}f}' for value in column)})")
-    return f"| {' | '.join(cells)} |".replace("nan", "-")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("out", type=Path)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS | ABLATIONS)
-    parser.add_argument("--seeds", type=int, help="how many, from 0")
-    parser.add_argument("--workers", type=int)
-    parser.add_argument("--figure", type=Path, help="where to draw the learning curves")
-    arguments, curves = parser.parse_args(), {}
-    print("| Task | Method | Steps | To the goal | Return on the way | At the end |")
-    print("|---" * 6 + "|")
-    for name in arguments.tasks:
-        usual = ["cdpo"] if name == "cartpole" else [*METHODS, *(ABLATIONS if name == "pendulum" else ())]
-        for method in arguments.methods or usual:
-            grid = config(name, method, arguments.seeds)
-            results = sweep(grid, arguments.out, workers=arguments.workers, report=False)
-            if results.failures:
-                raise SystemExit(f"{name}, {method}: {results.failures[0].error}")
-            print(row(name, method, results.runs), flush=True)
-            curves.setdefault(name, {})[method] = [run.curve(METRIC) for run in results.runs]
-    if arguments.figure:
-        save_figure(curves_figure(curves, "env steps", "return"), arguments.figure)
+def measure(task, method, steps, seed):
+    name, arguments, _, every, episodes = TASKS[task]
+    watch = Watch(gym.make(name, **arguments), every, episodes)
+    (kind, settings), began = METHODS[method], time.process_time()
+    kind("MlpPolicy", gym.make(name, **arguments), seed=seed, **settings).learn(steps, watch)
+    curve = np.array(watch.curve)
+    kept = curve[(curve >= 0.9 * curve.max()).argmax() :].min() / curve.max() if curve.max() > 0 else None
+    return [
+        round(curve[-1]),
+        round(max(-np.diff(curve).min(), 0)),
+        kept and round(kept, 2),
+        round(watch.summed),
+        round(np.mean(watch.shifts), 3) if watch.shifts else None,
+        round(time.process_time() - began - watch.watching),
+        " ".join(f"{value:.0f}" for value in curve),
+    ]
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["CDPO"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(3))
+    parser.add_argument("--steps", type=int, help="in place of each task's own")
+    given = parser.parse_args()
+    torch.set_num_threads(1)
+    with given.results.open("a+", buffering=1, newline="") as results:
+        results.seek(0)
+        done, writer = [row[:4] for row in csv.reader(results)], csv.writer(results, lineterminator="\n")
+        if not done:
+            writer.writerow(COLUMNS.split())
+        for task, method, seed in itertools.product(given.tasks, given.methods, given.seeds):
+            job = task, method, given.steps or TASKS[task][2], seed
+            if list(map(str, job)) not in done:
+                writer.writerow(row := [*job, *measure(*job)])
+                print(*row, flush=True)

@@ -20,7 +20,7 @@ from offline_tasks import ROBOTS, TASKS, suite_module
 from dualrl_agents import BC, ILQ
 from dualrl_plugins import Dataset
 
-TIMESTEPS = {"unlabelled": 10_000, "observations": 10_000, "online": 30_000, "1": 4000, "3": 4000, "10": 4000}
+TIMESTEPS = {"unlabelled": 20_000, "observations": 20_000, "online": 30_000, "1": 4000, "3": 4000, "10": 4000}
 CHECKPOINTS, CHECKPOINT_STEPS = 11, 2000
 
 

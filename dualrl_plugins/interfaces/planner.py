@@ -42,6 +42,10 @@ class Planner(Part, ABC):
         """The env's actions for a NumPy batch: drawn with `rng`, or the best ones without it."""
         return self.context.policy.act(observations, rng)
 
+    def explore(self, observations: Any, rng: np.random.Generator) -> np.ndarray:
+        """The actions that are played while learning."""
+        return self.act(observations, rng)
+
     def act_within(self, masks: np.ndarray, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
         """As `act`, among the actions that `masks` allows. One that `acts_with_model` must write its own."""
         if self.acts_with_model:

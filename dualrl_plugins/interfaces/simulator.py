@@ -21,6 +21,8 @@ class Simulator(ABC):
 
     n_models = 1
     """A batch is cut into this many equal runs of rows, and each run follows its own model."""
+    is_replayable = False
+    """True only for a `Snapshot` whose `step` is torch's operations on its attributes, and nothing else."""
 
     @abstractmethod
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:

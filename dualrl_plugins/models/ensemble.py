@@ -32,6 +32,7 @@ from dualrl_plugins.models.members import (
 from dualrl_plugins.models.units import Units
 from dualrl_plugins.nn.adam import Adam, flatten
 from dualrl_plugins.nn.guard import LastGood
+from dualrl_plugins.nn.replays import WORTH_RECORDING, Replays
 
 BATCHES_AT_ONCE = 8
 ONE_SIGMA = math.erf(2**-0.5)
@@ -74,7 +75,7 @@ class Ensemble(EnsembleSettings, Model):
         self._fitted = copy.deepcopy([self._states, self._targets])  # as they were at the last fit
         self._pending: list[tuple[np.ndarray, ...]] = []
         self.calibration = torch.ones(size + 1, device=policy.device)
-        self.check = Check()
+        self.check, self._replays = Check(), Replays()
 
     def observe(self, transitions: Transitions) -> None:
         for start in range(0, len(transitions.rewards), CHUNK):
@@ -123,12 +124,14 @@ class Ensemble(EnsembleSettings, Model):
 
         A long fit keeps its best weights, and may stop early.
         """
-        rate, flat = self.context.rate(self.rate), self._weights
+        flat, replays = self._weights, self._replays
+        replays.is_on = flat.is_cpu and self._adam.steps_taken + count >= WORTH_RECORDING
+        replays.key = self.noise_floor, self.termination_weight, self.units.can_end
         last_good = LastGood(self._adam)
         best, least_error, waited = flat.clone(), math.inf, 0
         for done, batch in enumerate(self._batches(count)):
-            self._adam.descend(self._loss(*batch), rate)
-            flat.lerp_(self._adam.flat, 1 / max(self.averaged_updates, done / self.averaged_parts))
+            share = 1 / max(self.averaged_updates, done / self.averaged_parts)
+            replays(self._update, flat.new_tensor([self.context.rate(self.rate), share]), *batch)
             if (count - done - 1) % self.check_every:
                 continue
             check, calibration = self._check()
@@ -147,6 +150,10 @@ class Ensemble(EnsembleSettings, Model):
             elif waited == self.patience:
                 break
         flat.copy_(best)
+
+    def _update(self, rates: Tensor, *batch: Tensor) -> None:
+        self._adam.descend(self._loss(*batch), rates[0])
+        self._weights.lerp_(self._adam.flat, rates[1])
 
     def _batches(self, count: int) -> Iterator[tuple[Tensor, ...]]:
         """Each member's rows, with weights that are 0 on its own fold. Gathering many at once is faster."""
@@ -170,7 +177,7 @@ class Ensemble(EnsembleSettings, Model):
             logits = ending_logits(logits[..., 0])
             surprise = functional.binary_cross_entropy_with_logits(logits, ended, reduction="none")
             losses = losses + self.termination_weight * surprise
-        return losses.view(-1) @ weights.view(-1)
+        return (losses * weights).sum()
 
     def held_out(self) -> Tensor:
         """(members, rows): an even spread of the replay's slots that each member never trains on."""

@@ -51,7 +51,7 @@ class EnsembleSettings:
     sparse_reward_lead: float = 10.0
     """The bonus is then so many times larger, and starts at so many times less disagreement."""
     decay_rows: int = 1000
-    min_decay: float = 0.25
+    min_decay: float = 0.4
     """Updates and optimism are scaled by √(`decay_rows` / rows), kept between `min_decay` and 1."""
 
     def __post_init__(self) -> None:

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from dualrl_plugins.interfaces.simulator import Simulator, Step
-from dualrl_plugins.nn.mlp import MLP, has_fast_bfloat16, run_layers
+from dualrl_plugins.nn.mlp import MLP, has_fast_bfloat16, run_quickly, swish
+from dualrl_plugins.nn.replays import Snapshot
 
 if TYPE_CHECKING:
     from dualrl_plugins.models.ensemble import Ensemble
@@ -19,7 +20,7 @@ MIN_NOISE = 1e-3
 
 
 def make_members(count: int, sizes: Sequence[int]) -> MLP:
-    network = MLP(sizes, _swish, count=count)
+    network = MLP(sizes, swish, count=count)
     for weights, biases in zip(network.layers[::2], network.layers[1::2], strict=True):
         torch.nn.init.normal_(weights, std=weights.shape[1] ** -0.5)
         torch.nn.init.zeros_(biases)
@@ -32,11 +33,7 @@ def layers_of(network: MLP) -> list[Tensor]:
 
 
 def run_members(layers: Sequence[Tensor], inputs: Tensor) -> Tensor:
-    return run_layers(layers, inputs, _swish).float()
-
-
-def _swish(x: Tensor) -> Tensor:
-    return functional.silu(x, inplace=not x.requires_grad)
+    return run_quickly(layers, inputs, swish).float()
 
 
 def split(outputs: Tensor) -> tuple[Tensor, ...]:
@@ -60,14 +57,15 @@ def disagreement(means: Tensor, average: Tensor) -> Tensor:
     return (means - average).detach().square_().sum(0).div_(means.shape[0] - 1)
 
 
-class EnsembleSimulator(Simulator):
+class EnsembleSimulator(Simulator, Snapshot):
     """What both kinds share: the weights of the `chosen` members as they stand, and the env's units."""
 
     def __init__(self, ensemble: Ensemble, chosen: Sequence[int]) -> None:
-        self.chosen = list(chosen)
+        self.chosen = torch.tensor(chosen, device=ensemble.calibration.device)
         self._layers = [layer.detach()[self.chosen] for layer in layers_of(ensemble.network)]
         self._units, self._calibration = ensemble.units, ensemble.calibration
         self._reward, self._termination = ensemble.reward, ensemble.termination
+        self.is_replayable = self._reward is None and self._termination is None
 
     def _draw(
         self,
@@ -127,7 +125,8 @@ class Reference(EnsembleSimulator):
 
     def __init__(self, ensemble: Ensemble, optimism: float, usual: float) -> None:
         super().__init__(ensemble, range(ensemble.n_members))
-        self._bonus, spreads = optimism * self._units.reward_scale, self._units.target_spread
+        bonus, spreads = optimism * self._units.reward_scale, self._units.target_spread
+        self._bonus, self._is_hopeful = spreads.new_tensor(bonus) if bonus else None, bonus > 0
         self._per_usual = torch.full_like(spreads, 1 / (len(spreads) * max(usual, 1e-12) ** 2))
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
@@ -135,9 +134,9 @@ class Reference(EnsembleSimulator):
         average = self._pool(means)
         following, rewards, ending, _ = self._draw(observations, actions, [average, *rest], generator)
         variances = disagreement(means, average)
-        if self._bonus:
+        if self._bonus is not None:
             rewards = rewards + self._bonus_at(variances)
-        if self._bonus > 0:
+        if self._is_hopeful:
             return Step(following, rewards, ending)
         uncertainty = variances.sqrt_().mul_(self._units.target_spread)[:, :-1]
         return Step(following, rewards, ending, uncertainty.reshape(observations.shape))
@@ -148,7 +147,8 @@ class Reference(EnsembleSimulator):
         return self._bonus_at(disagreement(means, self._pool(means)))
 
     def _bonus_at(self, variances: Tensor) -> Tensor:
-        return self._bonus / 2 * (variances @ self._per_usual).clamp_(min=1).log_()
+        excess = (variances * self._per_usual).sum(-1).clamp_(min=1).log_()
+        return 0 * excess if self._bonus is None else self._bonus / 2 * excess
 
     def _outputs(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, ...]:
         inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)

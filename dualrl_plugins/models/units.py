@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.models.columns import Columns
 from dualrl_plugins.nn.actors import DiscreteActor
+from dualrl_plugins.nn.replays import Snapshot
 
 if TYPE_CHECKING:
     from dualrl_plugins.models.ensemble_settings import EnsembleSettings
 
 
-class Units:
+class Units(Snapshot):
     """Standardises each input, each change of state and the reward. A constant column stays constant.
 
     `states` has the statistics of observations, and `targets` those of changes, rewards and terminations.
@@ -42,15 +42,20 @@ class Units:
         low, high = _widened(states, settings.state_margin)
         self._low = tensor(np.maximum(low, np.minimum(space.low.ravel(), states.low)), precise)
         self._high = tensor(np.minimum(high, np.maximum(space.high.ravel(), states.high)), precise)
-        self._reward_range = [float(bound[-2]) for bound in _widened(targets, settings.reward_margin)]
+        self._reward_range = [tensor(bound[-2]) for bound in _widened(targets, settings.reward_margin)]
         self.can_end = bool(targets.high[-1])
         # Where every step pays the same and episodes end, a bonus for novelty would only pay for failing.
         constant = abs(targets.mean[-2])
-        self.reward_scale = float(spread[-2] or (constant * (not self.can_end) if constant else 1.0))
+        self._reward_scale = tensor(spread[-2] or (constant * (not self.can_end) if constant else 1.0))
+
+    @property
+    def reward_scale(self) -> float:
+        return float(self._reward_scale)
 
     def inputs(self, observations: Tensor, actions: Tensor) -> Tensor:
         if self._choices is not None:
-            actions = functional.one_hot(self._choices.from_env(actions), self._choices.size)
+            columns = torch.arange(self._choices.size, device=actions.device)  # `one_hot` would read back
+            actions = (self._choices.from_env(actions)[:, None] == columns).float()
         joined = torch.cat([_as_rows(observations), _as_rows(actions)], dim=1)
         return (joined - self._input_mean).float() * self._input_gain
 

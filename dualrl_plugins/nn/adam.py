@@ -1,5 +1,6 @@
 """Adam on one flat buffer."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -37,6 +38,12 @@ class Adam:
         self._ones, self._shares = self.flat.new_ones(2), self.flat.new_tensor([1 - beta for beta in betas])
         self._first, self._second = self.corrections
         self._scratch = torch.empty_like(self.flat)
+
+    @property
+    def steps_taken(self) -> float:
+        """Roughly, as the correction for the moments' start tells it. Many are infinite."""
+        left = 1 - float(self._second)
+        return math.log(left) / math.log(self.betas[1]) if left > 0 else math.inf
 
     def gradients(self, loss: Tensor, *, retain_graph: bool = False) -> Sequence[Tensor]:
         if not loss.requires_grad:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,7 @@ class MLP(nn.Module):
         self.rescale(output_gain)
 
     @torch.no_grad()
-    def rescale(self, factor: float, shift: float = 0.0) -> None:
+    def rescale(self, factor: float | Tensor, shift: float | Tensor = 0.0) -> None:
         """Make each output `factor` times what it was, plus `shift`."""
         self.layers[-2].mul_(factor)
         self.layers[-1].mul_(factor).add_(shift)
@@ -60,39 +61,55 @@ class MLP(nn.Module):
         """A `frozen` pass sends no gradient to the weights."""
         layers = [layer.detach() for layer in self.layers] if frozen else self.layers
         stacked = x.unsqueeze(0) if x.dim() == 2 else x
-        work = stacked.shape[1] * layers[2].shape[1] * layers[2].shape[2] if len(layers) > 4 else 0
-        run = functools.partial(run_layers, activation=self.activation, normalise=self.normalise)
         if (
             allow_bfloat16
             and has_fast_bfloat16(x.device)
-            and work >= BFLOAT16_WORTHWHILE
-            and not self._is_learned
+            and _work(layers, stacked) >= BFLOAT16_WORTHWHILE
+            and not isinstance(self.activation, nn.PReLU)
         ):
             # Inputs and outputs keep full precision: bfloat16 is too coarse for a state or a value.
-            out = run([*layers[:2], *(layer.bfloat16() for layer in layers[2:-2]), *layers[-2:]], stacked)
-        elif self._compiles(stacked, work):
-            from dualrl_plugins.nn.passes import Passes  # loads LLVM, which acting can do without
-
-            out = Passes.apply(run, self.normalise, torch.is_grad_enabled(), stacked, *layers)
-        else:
-            out = run(layers, stacked)
+            layers = [*layers[:2], *(layer.bfloat16() for layer in layers[2:-2]), *layers[-2:]]
+        out = run_quickly(layers, stacked, self.activation, self.normalise)
         return out.squeeze(0) if x.dim() == 2 else out
 
-    @property
-    def _is_learned(self) -> bool:
-        return isinstance(self.activation, nn.PReLU)
 
-    def _compiles(self, x: Tensor, work: int) -> bool:
-        """Whether this is an update that the compiled passes serve, and serve faster than torch's threads."""
-        plain = type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and self.activation is torch.relu_
-        if not plain or torch.is_inference_mode_enabled():
-            return False
-        first = self.layers[0]
-        if not (x.dim() == 3 and x.numel() and x.shape[::2] == first.shape[:2]):
-            return False  # compiled code checks nothing, so torch is left to refuse what does not fit
-        if first.dtype != x.dtype or not first.is_cpu:
-            return False
-        return work > 0 and (work < THREADS_WORTHWHILE or torch.get_num_threads() <= FEW_THREADS)
+def swish(x: Tensor) -> Tensor:
+    return functional.silu(x, inplace=not x.requires_grad)
+
+
+COMPILED: dict[tuple[Callable, bool], Any] = {
+    (torch.relu_, False): "relu",
+    (torch.relu_, True): "normalised relu",
+    (swish, False): "swish",
+}
+
+
+def run_quickly(layers: Sequence[Tensor], x: Tensor, activation: Callable, normalise: bool = False) -> Tensor:
+    """As `run_layers`, by compiled passes where there are any."""
+    run = functools.partial(run_layers, activation=activation, normalise=normalise)
+    if (activation, normalise) not in COMPILED or not _compiles(layers, x):
+        return run(layers, x)
+    from dualrl_plugins.nn.passes import Passes  # loads LLVM, which acting can do without
+
+    return Passes.apply(run, COMPILED[activation, normalise], torch.is_grad_enabled(), x, *layers)
+
+
+def _work(layers: Sequence[Tensor], x: Tensor) -> int:
+    """The multiplications in a member's second layer, if that is a hidden one."""
+    return x.shape[1] * layers[2].shape[1] * layers[2].shape[2] if len(layers) > 4 else 0
+
+
+def _compiles(layers: Sequence[Tensor], x: Tensor) -> bool:
+    """Whether this is an update that the compiled passes serve, and serve faster than torch's threads."""
+    if not (type(x) is Tensor and x.is_cpu and x.dtype == torch.float32) or torch.is_inference_mode_enabled():
+        return False
+    if not (
+        x.dim() == 3 and x.numel() and x.shape[::2] == layers[0].shape[:2] and (work := _work(layers, x))
+    ):
+        return False  # compiled code checks nothing, so torch is left to refuse what does not fit
+    if any(layer.dtype != x.dtype or not layer.is_cpu for layer in layers[:3:2]):
+        return False
+    return work < THREADS_WORTHWHILE or torch.get_num_threads() <= FEW_THREADS
 
 
 def run_layers(layers: Sequence[Tensor], x: Tensor, activation: Callable, normalise: bool = False) -> Tensor:

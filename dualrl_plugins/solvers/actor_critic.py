@@ -3,6 +3,7 @@
 import copy
 import math
 from abc import abstractmethod
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from dualrl_plugins.core.checks import DivergenceError, check_number
 from dualrl_plugins.core.schedules import data_decay
+from dualrl_plugins.data.replay import Transitions
 from dualrl_plugins.interfaces.planner import Planner
 from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.nn.actors import DiscreteActor
@@ -19,9 +21,11 @@ from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.nn.guard import LastGood
 from dualrl_plugins.nn.multiplier import Multiplier
+from dualrl_plugins.nn.replays import WORTH_RECORDING, Replays
 from dualrl_plugins.solvers.actor_critic_settings import ActorCriticSettings
+from dualrl_plugins.solvers.averaging import Averaging
 from dualrl_plugins.solvers.log_tie import LogTie
-from dualrl_plugins.solvers.planning_critic import PlanningCritic, lambda_returns
+from dualrl_plugins.solvers.planning_critic import PlanningCritic, lambda_returns, loss_by_ending
 from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
 MEASURED_ROWS = 1000
@@ -66,10 +70,11 @@ class ActorCritic(ActorCriticSettings, Planner):
             raise ValueError(f"{type(self).__name__} needs MlpPolicy, with no features extractor.")
         if isinstance(policy.action_space, spaces.MultiDiscrete):
             raise ValueError(f"{type(self).__name__} needs Discrete or Box actions, not MultiDiscrete ones.")
-        self.actor, self.critic = policy.actor, PlanningCritic(policy).to(policy.device)
-        self.discrete = isinstance(self.actor, DiscreteActor)
+        self.discrete = isinstance(policy.actor, DiscreteActor)
         if not self.discrete:
-            self.actor.log_std.requires_grad_(False).fill_(math.log(self.noise))
+            policy.actor.log_std.requires_grad_(False).fill_(math.log(self.noise))
+        self._averaging = Averaging(policy.actor)
+        self.actor, self.critic = self._averaging.actor, PlanningCritic(policy).to(policy.device)
         self.q = copy.deepcopy(self.actor).requires_grad_(False)
         self._actor_adam, self._critic_adam = (
             Adam(self.actor.net.parameters()),
@@ -80,7 +85,10 @@ class ActorCritic(ActorCriticSettings, Planner):
         ).to(policy.device)
         self.warmup = self.warmup_per_dimension * (spaces.flatdim(policy.observation_space) + self.actor.size)
         self.n_steps = self.horizon or self.min_horizon
-        self._bound: float | None = None
+        self._bound, self._actor_rate, self._critic_rate, self._end_cost = torch.zeros(
+            4, device=policy.device
+        )
+        self._is_bounded, self.replays = False, Replays(self.context.generator)
         self._n_scaled, self._kl = 0, 0.0
         self.tie: LogTie | None = None
 
@@ -90,15 +98,21 @@ class ActorCritic(ActorCriticSettings, Planner):
         self._kl = 0.0
         if self._prepare(dynamics):
             self._run(dynamics, None)
+            self._hand_out()
 
     def conservative_update(self, samples: Any, reference: Any, eta: float) -> None:
         if not self._prepare(samples):
             return
         self.q.load_state_dict(self.actor.state_dict())
         with torch.no_grad():
-            self.visited = self.imagine(reference, self.context.batch_size, explore=False)
+            starts = self.draw_starts(reference, self.context.batch_size)
+            self.visited = self.imagine(reference, starts, explore=False)
         self._run(samples, kl_bound(eta))
         self._kl = self._enforce(kl_bound(eta))
+        self._hand_out()
+
+    def _hand_out(self) -> None:
+        self._averaging.add(self.context.period / self.n_phases, self.averaged_share)
 
     def _prepare(self, dynamics: Any) -> bool:
         """Whether there is anything to learn now."""
@@ -110,11 +124,19 @@ class ActorCritic(ActorCriticSettings, Planner):
             return False
         replay = self.context.replay
         if not self.discrete:
-            self.actor.log_std.fill_(math.log(self.noise * self._decay() ** 0.5))
+            self.policy.actor.log_std.fill_(math.log(self.noise * self._decay() ** 0.5))
         if len(replay) >= self.refit_growth * self._n_scaled and not self.context.inherited:
             self.policy.scaler.fit(replay.data.observations)
             self._n_scaled = len(replay)
-        self.n_steps = self.horizon or self._suited_horizon()
+        rows = replay.take(slice(0, len(replay), math.ceil(len(replay) / MEASURED_ROWS)))
+        self.n_steps = self.horizon or self._suited_horizon(rows)
+        if self.context.online:
+            data = replay.data
+            self._end_cost.fill_(
+                self.end_aversion * loss_by_ending(data.rewards, data.terminations, self.context.gamma)
+            )
+        else:
+            self._end_cost.zero_()
         if self.context.online or self.log_reach is None:
             self.tie = None
         elif self.tie is None:
@@ -122,19 +144,23 @@ class ActorCritic(ActorCriticSettings, Planner):
             if not self.context.has_policy:
                 self.tie.clone_log()
             self.tie.measure(self.log_reach)
+        self._averaging.resume()
+        if not self.critic.scale:
+            with torch.no_grad():
+                rollout = self.imagine(dynamics, self.draw_starts(dynamics, self.context.batch_size))
+            self.critic.start(rollout.rewards, rollout.discounts)
         return True
 
     def _decay(self) -> float:
         return data_decay(self.context.n_observed, self.decay_rows, self.min_decay)
 
-    def _suited_horizon(self) -> int:
+    def _suited_horizon(self, rows: Transitions) -> int:
         """The steps that the state takes to move by a few standard deviations.
 
         Where it moves slowly, one action changes the value by less than the critic's error, so the model
         must look far. Where it moves fast, long rollouts leave the data and exploit the model's errors.
         """
-        replay, scaler = self.context.replay, self.policy.scaler
-        rows = replay.take(slice(0, len(replay), math.ceil(len(replay) / MEASURED_ROWS)))
+        scaler = self.policy.scaler
         change = float((scaler(rows.next_observations) - scaler(rows.observations)).square().mean().sqrt())
         return max(
             round(self.horizon_spreads / max(change, self.horizon_spreads / self.max_horizon)),
@@ -142,20 +168,34 @@ class ActorCritic(ActorCriticSettings, Planner):
         )
 
     def _run(self, dynamics: Simulator, bound: float | None) -> None:
-        context, self._bound = self.context, bound
+        context, self._is_bounded = self.context, bound is not None
         per_timestep = self.updates_per_step * self._decay() if context.online else 1
-        multipliers = [*self.multiplier.buffers(), *(self.tie.buffers() if self.tie else ())]
-        last_good = LastGood(self._actor_adam, self._critic_adam, tensors=multipliers)
-        units = self.critic.get_extra_state()
-        self._improve(dynamics, math.ceil(per_timestep * context.period / self.n_phases))
+        count = math.ceil(per_timestep * context.period / self.n_phases)
+        self._bound.fill_(bound or 0.0)
+        self._actor_rate.fill_(context.rate(self.actor_rate * context.unrest) if context.unrest else 0.0)
+        self._critic_rate.fill_(context.rate(self.critic_rate))
+        self._set_up(self.replays, dynamics, self._critic_adam.steps_taken + count)
+        self.replays.key = self.replays.key, self.n_steps, self._is_bounded, self.tie
+        others = [
+            *self.multiplier.buffers(),
+            *self.critic.buffers(),
+            *(self.tie.buffers() if self.tie else ()),
+        ]
+        last_good = LastGood(self._actor_adam, self._critic_adam, tensors=others)
+        self._improve(dynamics, count)
         if not last_good.is_finite():
             last_good.restore()
-            self.critic.set_extra_state(units)
             raise DivergenceError(
                 "Planning blew up: the model's rollouts or the updates gave NaN or an infinity. The policy "
                 "is back at its last good weights, and the agent can be saved. Check any reward function "
                 "of yours, or try a lower learning_rate."
             )
+
+    def _set_up(self, replays: Replays, dynamics: Simulator, repeats: float) -> None:
+        """`repeats` must follow from what is saved, so that a resumed run makes the same choice."""
+        on_cpu, settings = self.policy.device.type == "cpu", (getattr(self, one.name) for one in fields(self))
+        replays.is_on = on_cpu and dynamics.is_replayable and repeats >= WORTH_RECORDING
+        replays.key = self.context.gamma, *settings, *map(id, self.policy.scaler.buffers())
 
     @torch.no_grad()
     def _enforce(self, bound: float) -> float:
@@ -174,14 +214,14 @@ class ActorCritic(ActorCriticSettings, Planner):
 
     def draw_starts(self, dynamics: Simulator, size: int) -> Tensor:
         """At least `size` observations from the data, in a number that `dynamics` takes."""
-        slots = self.context.draw_start_slots(math.ceil(size / dynamics.n_models) * dynamics.n_models)
+        draw = self.context.draw_start_slots if self.tie is None else self.tie.draw_slots
+        slots = draw(math.ceil(size / dynamics.n_models) * dynamics.n_models)
         starts = self.context.replay.data.observations.index_select(0, slots)
         return starts.to(torch.promote_types(starts.dtype, torch.float32))
 
-    def imagine(self, dynamics: Simulator, size: int, *, explore: bool = True) -> Rollout:
-        """Follow the policy in `dynamics`, from about `size` observations in the data."""
+    def imagine(self, dynamics: Simulator, observations: Tensor, *, explore: bool = True) -> Rollout:
+        """Follow the policy in `dynamics`, from each of the `observations`."""
         context, scaler = self.context, self.policy.scaler
-        observations = self.draw_starts(dynamics, size)
         features, distributions, steps = [scaler.forward(observations)], [], []
         for _ in range(self.n_steps):
             distribution = self.actor.forward(features[-1], allow_bfloat16=True)
@@ -196,9 +236,7 @@ class ActorCritic(ActorCriticSettings, Planner):
             distributions.append(distribution)
             steps.append((actions, rewards.float(), ended.float()))
         actions, rewards, terminations = map(torch.stack, zip(*steps, strict=True))
-        discounts = context.gamma * (1 - terminations)
-        if not self.critic.scale:
-            self.critic.start(rewards.detach(), discounts.detach())
+        rewards, discounts = rewards - self._end_cost * terminations, context.gamma * (1 - terminations)
         return Rollout(torch.stack(features), actions, rewards, discounts, distributions[0])
 
     def state_values(self, features: Tensor) -> Tensor:
@@ -221,8 +259,8 @@ class ActorCritic(ActorCriticSettings, Planner):
         return [part.detach().flatten(0, 1) for part in parts]
 
     def _critic_step(self, features: Tensor, actions: Tensor, targets: Tensor, weights: Tensor) -> None:
-        loss = (self.critic.forward(features, actions) - targets).square() @ weights / len(weights)
-        self._critic_adam.descend(loss, self.context.rate(self.critic_rate))
+        loss = ((self.critic.forward(features, actions) - targets).square() * weights).mean()
+        self._critic_adam.descend(loss, self._critic_rate)
 
     def _actor_step(self, loss: Tensor, features: Tensor, distribution: Distribution) -> None:
         """Descend `loss`, within the bound if there is one. `distribution` is the actor's at `features`."""
@@ -230,14 +268,20 @@ class ActorCritic(ActorCriticSettings, Planner):
             loss = loss + self.saturation_weight * distribution.saturation().mean()
         if self.tie is not None:
             loss = loss + self.tie.penalty(features, distribution)
-        if self._bound is not None:
+        if self._is_bounded:
             divergence = distribution.kl(self.q.forward(features, allow_bfloat16=True)).mean()
             loss = loss + self.multiplier.value * divergence
             self.multiplier.ascend(divergence / (self.kl_aim * self._bound) - 1, self.multiplier_rate)
-        unrest = self.context.unrest
-        self._actor_adam.descend(loss, self.context.rate(self.actor_rate * unrest) if unrest else 0.0)
+        self._actor_adam.descend(loss, self._actor_rate)
 
     # Using and saving
+
+    @torch.inference_mode()
+    def explore(self, observations: Any, rng: np.random.Generator) -> np.ndarray:
+        if self.acts_with_model or not self._averaging.timesteps:
+            return self.act(observations, rng)
+        distribution = self.actor(self.policy.features(self.policy.tensors(observations)))
+        return self.actor.to_env(distribution.sample(self.context.generator)).cpu().numpy()
 
     @torch.no_grad()
     def values(self, observations: Any) -> np.ndarray:
@@ -253,7 +297,7 @@ class ActorCritic(ActorCriticSettings, Planner):
         return {
             "train/kl": self._kl,
             "train/kl_multiplier": float(self.multiplier.value),
-            "train/value": self.critic.offset,
+            "train/value": float(self.critic.offset),
         } | ({"train/log_multiplier": float(self.tie.multiplier.value)} if self.tie else {})
 
     def state_dict(self) -> dict[str, Any]:
@@ -261,13 +305,19 @@ class ActorCritic(ActorCriticSettings, Planner):
             "critic": dict(self.critic.state_dict()),
             "adams": [self._actor_adam.state_dict(), self._critic_adam.state_dict()],
             "figures": [float(self.multiplier.log_value), self._n_scaled, self._kl],
+            "averaging": [self._averaging.timesteps, *self._averaging.leads],
             "tie": self.tie and dict(self.tie.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.replays.recorded.clear()
         self.critic.load_state_dict(state["critic"])
         for adam, saved in zip((self._actor_adam, self._critic_adam), state["adams"], strict=True):
             adam.load_state_dict(saved)
+        self._averaging.timesteps, *leads = state["averaging"]
+        for lead, saved in zip(self._averaging.leads, leads, strict=True):
+            lead.copy_(saved)
+        self._averaging.resume()
         log_multiplier, self._n_scaled, self._kl = state["figures"]
         self.multiplier.log_value.fill_(log_multiplier)
         self.tie = state["tie"] and LogTie(self.context, self).to(self.policy.device)

@@ -28,6 +28,10 @@ class ActorCriticSettings:
     max_horizon: int = 10
     saturation_weight: float = 0.01
     """The penalty on mean actions far into tanh's flat ends."""
+    end_aversion: float = 2.0
+    """Online, a failure costs so many times the return that it loses, beside losing it."""
+    averaged_share: float = 0.1
+    """The policy that is handed out averages the trained one over this last share of the timesteps."""
     kl_aim: float = 0.5
     """KL climbs from 0 in each update, so its mean over the steps should be this share of the bound."""
     multiplier_rate: float = 0.05
@@ -39,12 +43,14 @@ class ActorCriticSettings:
     """Offline, scales how far the policy may go from a clone of the log. None trusts the model."""
     max_cloning_updates: int = 8000
     """The log is cloned first, in an update for every four rows, up to this many."""
+    reference_share: float = 0.4
+    """The share of a log's rows that stay effective, as continuous actions' clone favours better episodes."""
     rescale_rate: float = 0.05
     """The share of the way that the critic's units move to those of each rollout's returns."""
     refit_growth: float = 1.05
     """The policy's input scaling is refitted when the data has grown by this factor."""
     decay_rows: int = 1000
-    min_decay: float = 0.25
+    min_decay: float = 0.4
     """Updates and the noise's variance are scaled by √(`decay_rows` / rows), between `min_decay` and 1."""
 
     def __post_init__(self) -> None:
@@ -54,6 +60,10 @@ class ActorCriticSettings:
             check_number("log_reach", self.log_reach, open_low=True)
         check_number("trace_decay", self.trace_decay, 0, 1)
         check_number("saturation_weight", self.saturation_weight)
+        check_number("end_aversion", self.end_aversion)
+        check_number("averaged_share", self.averaged_share, 0, 1)
+        if self.reference_share != 1:
+            check_number("reference_share, unless it is 1,", self.reference_share, 0, 1, open_low=True)
         check_number("rescale_rate", self.rescale_rate, 0, 1)
         check_number("refit_growth", self.refit_growth, 1)
         check_number("min_multiplier", self.min_multiplier, open_low=True)

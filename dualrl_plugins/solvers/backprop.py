@@ -3,6 +3,8 @@
 import math
 from dataclasses import KW_ONLY, dataclass
 
+from torch import Tensor
+
 from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.solvers.actor_critic import ActorCritic
@@ -32,12 +34,14 @@ class Backprop(ActorCritic):
     def _improve(self, dynamics: Simulator, count: int) -> None:
         size = math.ceil(self.batches_per_update * self.context.batch_size / self.n_steps)
         for _ in range(count):
-            rollout = self.imagine(dynamics, size)
-            if not (rollout.features.requires_grad or rollout.rewards.requires_grad):
-                raise ValueError("The backprop solver needs a differentiable model. Use dyna or mpc.")
-            returns = self._returns(rollout)
-            loss = returns[0].mean() / -self.critic.scale
-            self._actor_step(loss, rollout.features[0].detach(), rollout.first)
-            examples = self._examples(rollout, returns)
-            for first in range(min(self.critic_steps, len(examples[0]))):
-                self._critic_step(*(part[first :: self.critic_steps] for part in examples))
+            self.replays(self._update, dynamics, self.draw_starts(dynamics, size))
+
+    def _update(self, dynamics: Simulator, starts: Tensor) -> None:
+        rollout = self.imagine(dynamics, starts)
+        if not (rollout.features.requires_grad or rollout.rewards.requires_grad):
+            raise ValueError("The backprop solver needs a differentiable model. Use dyna or mpc.")
+        returns = self._returns(rollout)
+        self._actor_step(returns[0].mean() / -self.critic.scale, rollout.features[0].detach(), rollout.first)
+        examples = self._examples(rollout, returns)
+        for first in range(min(self.critic_steps, len(examples[0]))):
+            self._critic_step(*(part[first :: self.critic_steps] for part in examples))

@@ -32,16 +32,19 @@ class Dyna(ActorCritic):
         size, generator = self.context.batch_size, self.context.generator
         for done in range(count):
             if done % (self.passes * self.n_steps) == 0:
-                with torch.no_grad():
-                    rollout = self.imagine(dynamics, size)
-                    examples = self._examples(rollout, self._returns(rollout))
+                examples = self.replays(self._fresh_examples, dynamics, self.draw_starts(dynamics, size))
             if done % self.n_steps == 0:
                 order = torch.randperm(len(examples[0]), generator=generator, device=generator.device)
                 batches = zip(*(part[order].split(size) for part in examples), strict=True)
             features, actions, targets, weights = next(batches)
-            self._critic_step(features, actions, targets, weights)
+            self.replays(self._critic_step, features, actions, targets, weights)
             if (count - done - 1) % self.actor_every == 0:
-                self._follow_critic(features, weights)
+                self.replays(self._follow_critic, features, weights)
+
+    @torch.no_grad()
+    def _fresh_examples(self, dynamics: Simulator, starts: Tensor) -> list[Tensor]:
+        rollout = self.imagine(dynamics, starts)
+        return self._examples(rollout, self._returns(rollout))
 
     def _follow_critic(self, features: Tensor, weights: Tensor) -> None:
         distribution = self.actor.forward(features, allow_bfloat16=True)
@@ -53,4 +56,4 @@ class Dyna(ActorCritic):
             gains = (wanted * distribution.log_probabilities).sum(1)
         else:
             gains = self.critic.forward(features, distribution.sample(self.context.generator), frozen=True)
-        self._actor_step(gains @ weights / -len(weights), features, distribution)
+        self._actor_step(-(gains * weights).mean(), features, distribution)

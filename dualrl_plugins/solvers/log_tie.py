@@ -1,15 +1,19 @@
 """Holds a planner near the log's policy, since a model has no evidence of what the log never tried."""
 
 import copy
+from functools import cached_property
 
 import torch
+from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from dualrl_plugins.core.strays import reward_range
 from dualrl_plugins.interfaces.model import Context
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.distributions import Distribution, Gaussian
 from dualrl_plugins.nn.multiplier import Multiplier
 from dualrl_plugins.solvers.actor_critic_settings import ActorCriticSettings
+from dualrl_plugins.solvers.episodes import Episodes
 
 CLONING_RATE, MEASURED_ROWS = 2e-3, 4096
 
@@ -57,7 +61,23 @@ class LogTie(nn.Module):
         self.multiplier.ascend(divergence / self.bound - 1, self._settings.multiplier_rate)
         return penalty
 
+    def draw_slots(self, size: int) -> Tensor:
+        """Rows of the log, of which those of better episodes are likelier."""
+        generator = self._context.generator
+        marks = torch.rand(size, generator=generator, device=generator.device, dtype=torch.float64)
+        return torch.searchsorted(self._bounds, marks)
+
+    @cached_property
+    def _bounds(self) -> Tensor:
+        """Between the rows' shares of [0, 1]. Only a Gaussian averages good actions with bad."""
+        replay, policy = self._context.replay, self._context.policy
+        share = self._settings.reference_share if isinstance(policy.action_space, Box) else 1.0
+        episodes = Episodes(replay, policy.device, share, reward_range(replay.data.rewards.cpu().numpy()))
+        return episodes.weights(torch.arange(len(replay), device=policy.device)).double().cumsum(0)[
+            :-1
+        ] / len(replay)
+
     def _draw(self, size: int) -> tuple[Distribution, Tensor]:
         context = self._context
-        rows = context.replay.take(context.draw_slots(size))
+        rows = context.replay.take(self.draw_slots(size))
         return self.clone(context.policy.features(rows.observations)), self.clone.from_env(rows.actions)

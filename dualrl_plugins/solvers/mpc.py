@@ -11,6 +11,7 @@ from torch.nn import functional
 from dualrl_plugins.core.checks import check_count, check_number
 from dualrl_plugins.interfaces.simulator import Simulator
 from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
+from dualrl_plugins.nn.replays import Replays
 from dualrl_plugins.solvers.dyna import Dyna
 from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
@@ -55,7 +56,7 @@ class MPC(Dyna, Search):
     def setup(self) -> None:
         super().setup()
         self._reference: Simulator | None = None
-        self._eta = 0.0
+        self._eta, self._searches = 0.0, Replays()
 
     def referential_update(self, dynamics: Any) -> None:
         super().referential_update(dynamics)
@@ -114,7 +115,10 @@ class MPC(Dyna, Search):
         draws = torch.randn(self.candidates, *mean.shape, generator=generator, device=mean.device)
         draws[0] = 0
         corrections = torch.addcmul(mean, draws, spread)
-        returns, firsts = self._score(dynamics, observation, corrections.repeat(dynamics.n_models, 1, 1))
+        self._set_up(self._searches, dynamics, self.context.n_observed)
+        returns, firsts = self._searches(
+            self._score, dynamics, observation, corrections.repeat(dynamics.n_models, 1, 1)
+        )
         elites = (
             returns.view(-1, self.candidates)
             .mean(0)
@@ -125,6 +129,7 @@ class MPC(Dyna, Search):
         spread, mean = torch.std_mean(corrections[elites], dim=0)
         return (mean, spread), firsts[elites].mean(0, keepdim=True)
 
+    @torch.no_grad()
     def _score(self, dynamics: Simulator, observation: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's return and first action. Steps are expected ones, since noise would blur the ranking."""
         observations = observation.expand(len(corrections), *observation.shape)

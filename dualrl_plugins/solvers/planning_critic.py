@@ -14,13 +14,25 @@ def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, trace: fl
     return torch.stack(returns[:0:-1])
 
 
+def loss_by_ending(rewards: Tensor, ended: Tensor, gamma: float) -> float:
+    """How much less the best of the endings pays than going on would. If one pays more, it is a goal."""
+    if ended.all() or not ended.any():
+        return 0.0
+    going_on = float(rewards[~ended].mean()) / (1 - gamma)
+    return max(going_on - max(float(rewards[ended].max()), 0), 0)
+
+
 class PlanningCritic(nn.Module):
     """Q(s, a) = `offset` + `scale`·network(s, a). Layer norm keeps it stable with no twin or target."""
+
+    offset: Tensor
+    scale: Tensor
 
     def __init__(self, policy: Any) -> None:
         super().__init__()
         self.q = policy.actor.make_critic([policy.n_features, *policy.net_arch], policy.activation, 1, True)
-        self.offset, self.scale = 0.0, 0.0
+        for name in ("offset", "scale"):
+            self.register_buffer(name, torch.zeros(()), persistent=False)
 
     def forward(self, features: Tensor, actions: Tensor, *, frozen: bool = False) -> Tensor:
         """The network's output for each row, which is of order 1."""
@@ -32,21 +44,23 @@ class PlanningCritic(nn.Module):
 
     def start(self, rewards: Tensor, discounts: Tensor) -> None:
         """Begin at the value of earning the mean reward at every step."""
-        self.offset = float(rewards.mean() / (1 - discounts.mean()))
-        self.scale = float(rewards.std(correction=0) or rewards.mean().abs() or 1e-3)
+        self.offset.fill_(rewards.mean() / (1 - discounts.mean()))
+        self.scale.fill_(rewards.std(correction=0) or rewards.mean().abs() or 1e-3)
 
     @torch.no_grad()
     def standardise(self, targets: Tensor, rate: float) -> Tensor:
         """Move the units the share `rate` of the way to those of `targets`, leaving Q as it is (PopArt)."""
-        offset = self.offset + rate * (float(targets.mean()) - self.offset)
-        spread = max(float((targets - offset).square().mean().sqrt()), 1e-4 * abs(offset), 1e-12)
-        scale = self.scale + rate * (spread - self.scale)
+        offset = self.offset.lerp(targets.mean(), rate)
+        spread = (targets - offset).square().mean().sqrt().maximum(1e-4 * offset.abs()).clamp(min=1e-12)
+        scale = self.scale.lerp(spread, rate)
         self.q.net.rescale(self.scale / scale, (self.offset - offset) / scale)
-        self.offset, self.scale = offset, scale
+        self.offset.copy_(offset)
+        self.scale.copy_(scale)
         return (targets - offset) / scale
 
     def get_extra_state(self) -> list[float]:
-        return [self.offset, self.scale]
+        return [float(self.offset), float(self.scale)]
 
     def set_extra_state(self, state: list[float]) -> None:
-        self.offset, self.scale = state
+        self.offset.fill_(state[0])
+        self.scale.fill_(state[1])

@@ -6,6 +6,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from dualrl_agents import CDPO, HUCRL, PSRL
+from dualrl_agents.model_based.visits import Visits
 from dualrl_plugins import MPC, Backprop, Dataset, Dyna, Ensemble
 from dualrl_plugins.core.checks import DivergenceError
 
@@ -227,6 +228,14 @@ def test_observations_of_any_shape_and_type(dtype, solver):
     agent = build(HUCRL, env, solver).learn(24)
     for given in (np.float32, np.float64):
         assert agent.predict(space.sample().astype(given))[0] in agent.action_space
+
+
+def test_late_rows_keep_more_weight_where_episodes_terminate():
+    visits, ages = Visits(0.02, 0.25), np.arange(30)
+    visits.restart(1)
+    for step in range(30):
+        visits.add(np.array([step == 29]), np.array([False]))
+    np.testing.assert_allclose(visits.weights(ages, 30, 0.8), np.maximum(0.8 ** ages[::-1], 0.25))
 
 
 def test_unrest_falls_only_near_the_end_of_each_long_online_run():

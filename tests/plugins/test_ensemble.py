@@ -116,7 +116,7 @@ def test_the_reference_is_the_mean_of_the_members(model, inputs):
     step = model.reference(optimistic=False).step(*inputs, None)
     torch.testing.assert_close(step.next_observations, each.mean(0), atol=1e-4, rtol=0)
     torch.testing.assert_close(step.uncertainty.double(), each.std(0), atol=1e-4, rtol=0)
-    assert {model.sample(1, np.random.default_rng(seed)).chosen[0] for seed in range(20)} == {0, 1, 2}
+    assert {int(model.sample(1, np.random.default_rng(seed)).chosen) for seed in range(20)} == {0, 1, 2}
 
 
 def test_optimism_pays_only_away_from_the_data(model, inputs):

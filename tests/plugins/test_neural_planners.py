@@ -8,9 +8,11 @@ from torch import distributions
 
 from dualrl_agents import CDPO, HUCRL, PSRL
 from dualrl_plugins import MPC, Dataset, Dyna, Ensemble, Model, Simulator, Step, get
+from dualrl_plugins.nn.actors import make_actor
 from dualrl_plugins.nn.distributions import Categorical, Gaussian
 from dualrl_plugins.nn.multiplier import Multiplier
-from dualrl_plugins.solvers.planning_critic import lambda_returns
+from dualrl_plugins.solvers.averaging import Averaging
+from dualrl_plugins.solvers.planning_critic import lambda_returns, loss_by_ending
 from dualrl_plugins.solvers.trust_region import retreat
 
 STATES = np.linspace(-1, 1, 50, dtype=np.float32)[:, None]
@@ -95,7 +97,7 @@ def test_the_multiplier_follows_the_violation():
 
 def test_rescaling_the_critic_leaves_its_values_alone():
     critic, rows = build("dyna", Fixed(None)).planner.critic, torch.tensor(STATES)
-    critic.offset, critic.scale = 3.0, 2.0
+    critic.set_extra_state([3.0, 2.0])
     before = critic.values(rows, rows)
     critic.standardise(torch.linspace(50, 90, 9), 0.05)
     assert critic.offset > 3 and critic.scale > 2
@@ -189,6 +191,59 @@ def test_offline_a_step_loses_reward_by_the_members_disagreement():
     torch.testing.assert_close(rewards() - cautious, expected.expand(2, -1).float(), rtol=0.1, atol=0.2)
 
 
+def test_offline_the_clone_is_of_the_better_episodes():
+    rng, good = np.random.default_rng(0), np.arange(2000) // 20 % 2 == 0
+    states = rng.uniform(-1, 1, (2001, 1)).astype(np.float32)
+    actions = np.where(good, 0.5, -0.5)[:, None].astype(np.float32)
+    ends = np.zeros(2000, bool), np.arange(2000) % 20 == 19
+    data = Dataset(states[:-1], actions, 1.0 * good, states[1:], *ends, action_space=spaces.Box(-1, 1, (1,)))
+    small = {"model": Fixed(Bandit(0.0), Bandit(0.0)), "policy_kwargs": {"net_arch": [16]}, "replan_every": 1}
+    tilted, plain = (
+        best(CDPO("MlpPolicy", dataset=data, solver=Dyna(reference_share=share), seed=0, **small).learn(1))
+        for share in (0.4, 1)
+    )
+    assert (tilted, plain) == pytest.approx((0.45, 0), abs=0.08)  # a tenth of the weight stays uniform
+
+
+@given(st.lists(st.floats(-5, 5), min_size=1, max_size=12))
+def test_the_average_over_all_timesteps_is_the_mean_of_the_trained_weights(shifts):
+    policy = make_actor(spaces.Box(-1, 1, (1,)), [1])
+    averaging, start = Averaging(policy), float(policy.net.layers[1].detach())
+    for shift in shifts:
+        averaging.actor.net.layers[1].data += shift
+        averaging.add(20, share=1)
+    trained, average = (float(one.net.layers[1].detach()) - start for one in (averaging.actor, policy))
+    assert (trained, average) == pytest.approx((sum(shifts), np.cumsum(shifts).mean()), abs=1e-3)
+
+
+def test_a_late_lurch_of_the_trained_policy_barely_moves_the_one_that_predicts():
+    agent = build("backprop", Fixed(Bandit(1.0)), period=60, conservative=False, step=2.0).learn(1)
+    before = best(agent)
+    agent.planner.averaged_share, agent.context.period = 1.0, 12
+    agent.planner.referential_update(Bandit(-1.0))
+    played = agent.planner.explore(STATES.repeat(20, 0), agent.rng).mean()
+    assert played < 0.5 and before - best(agent) == pytest.approx((before - played) * 12 / 72, rel=0.5)
+
+
+@pytest.mark.parametrize(
+    ("going_on", "ending", "loss"), [(1, 0, 10), (1, -5, 10), (1, 4, 6), (1, 100, 0), (-1, -1, 0), (0, 1, 0)]
+)
+def test_only_an_ending_that_pays_less_than_going_on_is_a_failure(going_on, ending, loss):
+    rewards, ended = torch.tensor([going_on, going_on, ending, -9.0]), torch.arange(4) > 1
+    assert loss_by_ending(rewards, ended, 0.9) == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("aversion", [0, 2])
+def test_online_a_failure_costs_more_than_what_it_loses(aversion):
+    solver, model = Dyna(end_aversion=aversion), Fixed(Bandit(0.0, ending=0.5))
+    small = {"gamma": 0.9, "learning_starts": 19, "conservative": False, "batch_size": 8, "seed": 0}
+    agent = CDPO("MlpPolicy", "InvertedPendulum-v5", model=model, solver=solver, **small)
+    planner = agent.learn(20).planner
+    rollout = planner.imagine(Bandit(0.0, ending=0.5), torch.zeros(4, 4))
+    paid = 1 - planner.actor.to_env(rollout.actions[0]).flatten() ** 2
+    torch.testing.assert_close(paid - rollout.rewards[0], torch.full((4,), aversion * 10 * 0.5))
+
+
 def test_psrl_follows_the_sample():
     assert best(build("backprop", Fixed(Bandit(1.0), Bandit(-1.0)), cls=PSRL, period=60).learn(1)) < -0.7
 
@@ -207,7 +262,7 @@ def test_values_are_in_reward_units_and_respect_termination(scale):
 def test_rollouts_are_longer_where_the_state_moves_slowly(step, horizon):
     agent = build("backprop", Fixed(Bandit(1.0)), period=1, conservative=False, step=step).learn(1)
     assert agent.planner.n_steps == horizon  # three standard deviations of the states are 1.77
-    assert len(agent.planner.imagine(Bandit(1.0), 4).rewards) == horizon
+    assert len(agent.planner.imagine(Bandit(1.0), torch.zeros(4, 1)).rewards) == horizon
 
 
 def test_hucrl_hallucinates_towards_higher_values():

@@ -6,33 +6,34 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from dualrl_plugins.nn.mlp import MLP, run_layers
+from dualrl_plugins.nn.mlp import COMPILED, MLP, run_layers, swish
 from dualrl_plugins.nn.native import kernels
 
 WIDTHS = st.sampled_from([1, 3, 16, 23, 64, 70, 130])
 ROWS = st.sampled_from([1, 2, 6, 9, 17, 50])
 
 
-def both_ways(sizes, rows, count, normalise, frozen=False):
+def both_ways(sizes, rows, count, normalise, frozen=False, activation=torch.relu_):
     """The inputs, then the outputs of the compiled passes and those of torch's layers in float64."""
     with torch.random.fork_rng():
         torch.manual_seed(rows)
-        network = MLP(sizes, count=count, normalise=normalise)
+        network = MLP(sizes, activation, count=count, normalise=normalise)
         x = torch.randn(count, rows, sizes[0], requires_grad=True)
     ours = network(x, frozen=frozen)
     assert "Passes" in ours.grad_fn.name()
     theirs = x.double()
     for depth, (weight, bias) in enumerate(zip(network.layers[::2], network.layers[1::2], strict=True)):
         if depth:
-            theirs = (torch.layer_norm(theirs, theirs.shape[-1:]) if normalise else theirs).relu()
+            theirs = torch.layer_norm(theirs, theirs.shape[-1:]) if normalise else theirs
+            theirs = theirs * theirs.sigmoid() if activation is swish else theirs.relu()
         theirs = theirs @ weight.double() + bias
     return [x] if frozen else [x, *network.layers], ours, theirs.float()
 
 
 @settings(phases=[Phase.generate])
-@given(st.tuples(*[WIDTHS] * 4), ROWS, st.integers(1, 3), st.booleans(), st.booleans())
-def test_outputs_and_gradients_are_torchs(sizes, rows, count, normalise, frozen):
-    inputs, ours, theirs = both_ways(sizes, rows, count, normalise, frozen)
+@given(st.tuples(*[WIDTHS] * 4), ROWS, st.integers(1, 3), st.sampled_from(list(COMPILED)), st.booleans())
+def test_outputs_and_gradients_are_torchs(sizes, rows, count, kind, frozen):
+    inputs, ours, theirs = both_ways(sizes, rows, count, kind[1], frozen, kind[0])
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
     gradients = (torch.autograd.grad(outputs.sin().sum(), inputs) for outputs in (ours, theirs))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

@@ -22,7 +22,9 @@ from dualrl_plugins.objectives import dual_q, ilq
 from dualrl_plugins.objectives.recovered import ImitationRule
 from dualrl_plugins.solvers.table_problem import DualQTables
 
-MIXED_CLONE_DECAY = 0.3  # decay is reckoned by the data's rows, of which few are then cloned
+CLONE_DECAY = 0.01  # a controller that balances needs its steep feedback, which decay would flatten
+MIXED_CLONE_DECAY = 0.3  # decay falls with the rows of a long log, of which few are cloned
+WIDTH_ALONE = 256
 DISCRETE_PRIOR_ROWS = 1000.0  # a few choices, unlike continuous actions, can be learned by heart
 
 
@@ -143,10 +145,22 @@ class ILQ(DualAgent):
             options.refuse("min_likeness", because="without supplementary data")
         rule = ImitationRule(**options.given(*IMITATION))
         self.settle(**dataclasses.asdict(rule))
-        decay = {"clone_decay": MIXED_CLONE_DECAY} if self.supplementary or self.online else {}
+        share = min(len(self.supplementary or ()) / dual_q.DualQ.Settings.prior_rows, 1)
+        defaults: dict[str, Any] = {"clone_decay": max(share * MIXED_CLONE_DECAY, CLONE_DECAY)}
+        if self._only_clones:
+            defaults["policy_interval"] = 1
         # The early ends are those of other policies, and say nothing of the states that the expert keeps to.
-        objective = self._objective(dual_q.DualQ, reference_share=1.0, end_credit=0.0, **decay)
+        objective = self._objective(dual_q.DualQ, reference_share=1.0, end_credit=0.0, **defaults)
+        objective.whitens = not self._only_clones  # a few episodes do not show which directions are thin
         return ImitationNetworks(self, objective, rule)
+
+    @property
+    def _only_clones(self) -> bool:
+        return self._supplied is None and not self.online
+
+    def _policy_defaults(self) -> dict[str, Any]:
+        """A wide clone strays less from a few demonstrations."""
+        return {"net_arch": [WIDTH_ALONE] * 2} if self._only_clones else super()._policy_defaults()
 
     def reward(
         self, observation: Any, action: Any, next_observation: Any, terminated: Any = False

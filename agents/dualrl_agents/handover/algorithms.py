@@ -1,7 +1,7 @@
 """Copying the actor and fitting the critic, for each kind of algorithm."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +13,7 @@ from torch import Tensor, nn
 
 from dualrl_agents.handover.base import Handover
 from dualrl_agents.handover.critics import BATCH_SIZE, fit_critic
-from dualrl_agents.handover.layers import (
-    linear_layers,
-    write,
-)
-
-if TYPE_CHECKING:
-    pass
+from dualrl_agents.handover.layers import linear_layers, write
 
 CRITIC_WIDTH = 128
 MARGIN = 0.1  # in spreads of the return: how much worse than the policy's a quite different action starts
@@ -32,7 +26,7 @@ class ToActorCritic(Handover):
     """PPO, MaskablePPO, A2C and their like."""
 
     def settings(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        rate = 1e-5 if issubclass(self.algorithm, A2C) else 1e-4  # A2C has no trust region
+        rate = 1e-5 if issubclass(self.algorithm, A2C) else 3e-5  # A2C has no trust region
         return {"learning_rate": rate, "target_kl": 0.01}, {
             "net_arch": {"pi": self.widths, "vf": [CRITIC_WIDTH] * 2},
             "ortho_init": False,  # or the agent's extractor would be drawn anew

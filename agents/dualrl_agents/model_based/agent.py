@@ -50,7 +50,9 @@ class ModelBasedAgent(WithModel):
             return self.random_actions()
         if self._until_replan <= 0 or not self.context.online:  # it starts from a dataset
             self._replan()
-        return self._act(observations, self.rng, self._last_masks)
+        if self._last_masks is None:
+            return self.planner.explore(observations, self.rng)
+        return self.planner.act_within(self._last_masks, observations, self.rng)
 
     def _train(self) -> bool:
         online = self.online

@@ -13,6 +13,7 @@ from dualrl_plugins.interfaces.simulator import Simulator, Step
 from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.mlp import MLP
 from dualrl_plugins.nn.policies import NeuralPolicy
+from dualrl_plugins.nn.replays import Snapshot
 from dualrl_plugins.solvers.actor_critic import ActorCritic
 
 
@@ -29,12 +30,12 @@ class HUCRLOptions(ModelBasedOptions):
         check_number("control_rate", self.control_rate, open_low=True)
 
 
-class Hallucinated(Simulator):
+class Hallucinated(Simulator, Snapshot):
     """s' = the reference's s' + β·σ(s, a)·h(s), where h in [-1, 1] is the output of `control`."""
 
     def __init__(self, reference: Simulator, policy: NeuralPolicy, control: MLP, beta: float) -> None:
         self._reference, self._policy, self._control, self._beta = reference, policy, control, beta
-        self.n_models = reference.n_models
+        self.n_models, self.is_replayable = reference.n_models, reference.is_replayable
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
         step = self._reference.step(observations, actions, generator)

@@ -12,6 +12,7 @@ NETWORK_SETTINGS = (
     "min_anneal_steps",
     "min_anneal_factor",
     "min_start_weight",
+    "min_start_weight_with_ends",
     "refill_rows",
 )
 
@@ -35,6 +36,8 @@ class ModelBasedOptions(Options):
     """What they fall to, as a share of where they started."""
     min_start_weight: float = 0.02
     """The least that a row late in an episode counts as the start of a rollout."""
+    min_start_weight_with_ends: float = 0.25
+    """The same, once an episode has terminated."""
     refill_rows: int = 1000
     """The rows that an agent loaded without its data collects before its networks learn again."""
 
@@ -45,4 +48,5 @@ class ModelBasedOptions(Options):
         self.check_counts("min_anneal_steps")
         check_number("anneal_share", self.anneal_share, 0, 1)
         check_number("min_anneal_factor", self.min_anneal_factor, 0, 1)
-        check_number("min_start_weight", self.min_start_weight, open_low=True)
+        for name in ("min_start_weight", "min_start_weight_with_ends"):
+            check_number(name, getattr(self, name), open_low=True)

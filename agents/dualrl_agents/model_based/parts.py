@@ -44,7 +44,7 @@ class WithModel(Agent):
     def _setup_model(self) -> None:
         if isinstance(self.policy, TabularPolicy):
             self.options.refuse(*NETWORK_SETTINGS, because="with TabularPolicy")
-        self._visits = Visits(self.options.min_start_weight)
+        self._visits = Visits(self.options.min_start_weight, self.options.min_start_weight_with_ends)
         self.context = WeightedContext(
             _visits=self._visits,
             policy=self.policy,

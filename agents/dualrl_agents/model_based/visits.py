@@ -15,8 +15,8 @@ CANDIDATES_PER_START = 10
 class Visits:
     """Keeps, for each collected row, the number of steps since its episode began."""
 
-    def __init__(self, min_weight: float) -> None:
-        self._min_weight = min_weight
+    def __init__(self, min_weight: float, min_weight_with_ends: float) -> None:
+        self._min_weights = min_weight, min_weight_with_ends
         self._elapsed, self._clocks = array("i"), np.zeros(0, int)
         self._truncates = self._terminates = False
 
@@ -33,12 +33,13 @@ class Visits:
     def weights(self, ages: np.ndarray, n_collected: int, gamma: float) -> np.ndarray:
         """γ^t for rows that are `ages` older than the newest. Older ones, a dataset's, get the mean.
 
-        All rows count alike in an env that never starts again. So they do where failing ends the episode:
-        nothing is then stuck for long, and the late rows are the ones that show a slow drift to failure.
+        All rows count alike in an env that never starts again. Where failing ends the episode, late rows
+        count for more: nothing is then stuck for long, and they are the ones that show a drift to failure.
         """
         known, weights = ages < min(n_collected, len(self._elapsed)), np.ones(len(ages))
-        if self._truncates and not self._terminates and known.any():
-            weights[known] = np.maximum(gamma ** np.take(self._elapsed, -1 - ages[known]), self._min_weight)
+        if (self._truncates or self._terminates) and known.any():
+            least = self._min_weights[self._terminates]
+            weights[known] = np.maximum(gamma ** np.take(self._elapsed, -1 - ages[known]), least)
             weights[~known] = weights[known].mean()
         return weights
 

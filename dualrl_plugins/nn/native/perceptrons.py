@@ -1,9 +1,9 @@
-"""Plans for a ReLU perceptron's passes. Taken a member at a time, its layers stay in cache."""
+"""Plans for a perceptron's passes. Taken a member at a time, its layers stay in cache."""
 
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -16,12 +16,14 @@ from dualrl_plugins.nn.native.views import View
 
 EPSILON = 1e-5  # layer norm's
 
+type Kind = Literal["relu", "normalised relu", "swish"]
+
 
 class Hidden(NamedTuple):
     """What the backward pass needs of a layer."""
 
     rows: View
-    """The outputs. With a layer norm, those before the activation."""
+    """The outputs. With a layer norm or swish, those before the activation."""
     gains: View
 
 
@@ -39,7 +41,7 @@ def _hidden(kept: View, rows: int, layers: Sequence[View]) -> list[Hidden]:
     return found
 
 
-def forward(program: Program, normalise: bool, out: View, kept: View | None, x: View, *layers: View) -> None:
+def forward(program: Program, kind: Kind, out: View, kept: View | None, x: View, *layers: View) -> None:
     """`kept` has a row of `kept_size` for each member, if a backward pass may follow."""
     count, rows, _ = x.shape
     for member in range(count):
@@ -48,14 +50,16 @@ def forward(program: Program, normalise: bool, out: View, kept: View | None, x: 
         for depth in range(len(layers) // 2 - 1):
             weights, bias = layers[2 * depth][member], layers[2 * depth + 1][member]
             outputs, gains = hidden[depth] if hidden else (padded(rows, bias.shape[-1]), View.empty(rows))
-            multiply(program, outputs, inputs, weights, operator.add if normalise else _activated, bias)
-            inputs = padded(*outputs.shape) if hidden and normalise else outputs
-            if normalise:
+            multiply(program, outputs, inputs, weights, _activated if kind == "relu" else operator.add, bias)
+            inputs = padded(*outputs.shape) if hidden and kind != "relu" else outputs
+            if kind == "swish":
+                apply(program, _swish, inputs, outputs)
+            elif kind == "normalised relu":
                 _by_row(program, _write_normalisation, outputs, inputs, gains)
         multiply(program, out[member], inputs, layers[-2][member], operator.add, layers[-1][member])
 
 
-def backward(program: Program, normalise: bool, by_output: View, kept: View, *views: Any) -> None:
+def backward(program: Program, kind: Kind, by_output: View, kept: View, *views: Any) -> None:
     """`views` are the inputs and the layers, and then the slopes by each, or None where none is wanted."""
     (x, *layers), (by_input, *by_layer) = views[: len(views) // 2], views[len(views) // 2 :]
     count, rows, _ = x.shape
@@ -67,15 +71,20 @@ def backward(program: Program, normalise: bool, by_output: View, kept: View, *vi
             inputs = hidden[depth - 1].rows if depth else x[member]
             if by_weights is not None:
                 activated = inputs
-                if depth and normalise:
-                    apply(program, Lanes.rectified, activated := padded(*inputs.shape), inputs)
+                if depth and kind != "relu":
+                    activation = _swish if kind == "swish" else Lanes.rectified
+                    apply(program, activation, activated := padded(*inputs.shape), inputs)
                 multiply(program, by_weights[member], activated.transposed(), slopes)
             if by_bias is not None:
                 reduce(program, SUM, same, by_bias[member], slopes)
             if depth:
                 earlier = padded(*inputs.shape)
-                multiply(program, earlier, slopes, back, _where_active, inputs)
-                if normalise:
+                if kind == "swish":  # apart from the product, which leaves too few registers for it
+                    multiply(program, earlier, slopes, back)
+                    apply(program, _through_swish, earlier, earlier, inputs)
+                else:
+                    multiply(program, earlier, slopes, back, _where_active, inputs)
+                if kind == "normalised relu":
                     _by_row(program, _write_pull_back, earlier, *hidden[depth - 1])
                 slopes = earlier
             elif by_input is not None:
@@ -88,6 +97,15 @@ def _activated(products: Lanes, bias: Lanes) -> Lanes:
 
 def _where_active(slopes: Lanes, outputs: Lanes) -> Lanes:
     return (outputs > 0).choose(slopes, 0)
+
+
+def _swish(x: Lanes) -> Lanes:
+    return x / (1 + (-x).exp())
+
+
+def _through_swish(slopes: Lanes, x: Lanes) -> Lanes:
+    gate = 1 / (1 + (-x).exp())
+    return slopes * gate * x.times_plus(1 - gate, 1)
 
 
 def _by_row(program: Program, writer: Any, *views: View) -> None:

@@ -17,9 +17,15 @@ def discounted_sum(chain: sparse.sparray, payoff: np.ndarray, gamma: float) -> n
     """
     system = sparse.eye_array(len(payoff), format="csr") - gamma * chain
     x = _iterate(system, payoff) if len(payoff) > SMALL else None
-    if x is None:
-        x = linalg.splu(system.tocsc(), relax=1, panel_size=4).solve(payoff)
-    return x
+    return _factorise(system.tocsc()).solve(payoff) if x is None else x
+
+
+def _factorise(system: sparse.csc_array) -> linalg.SuperLU:
+    """A chain's system needs no pivoting, which allows an order with less fill. A hub slows its search."""
+    most_links = max(np.diff(system.indptr).max(), np.bincount(system.indices).max())
+    if most_links > 10 * np.sqrt(system.shape[0]):
+        return linalg.splu(system, relax=1, panel_size=4)
+    return linalg.splu(system, "MMD_AT_PLUS_A", 0.0, relax=1, panel_size=8, options={"SymmetricMode": True})
 
 
 def policy_chain(transitions: sparse.csr_array, policy: np.ndarray) -> sparse.csr_array:
