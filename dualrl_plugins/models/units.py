@@ -32,7 +32,7 @@ class Units(Snapshot):
         # A large offset must come off before float64 observations are rounded to float32.
         precise = torch.float64 if space.dtype == np.float64 else torch.float32
 
-        def tensor(values: np.ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
+        def tensor(values: np.ndarray | float, dtype: torch.dtype = torch.float32) -> Tensor:
             return torch.tensor(values, dtype=dtype, device=policy.device)
 
         self._input_mean = tensor(np.append(states.mean, centre), precise)

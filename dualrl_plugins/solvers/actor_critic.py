@@ -22,6 +22,7 @@ from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.nn.guard import LastGood
 from dualrl_plugins.nn.multiplier import Multiplier
 from dualrl_plugins.nn.replays import WORTH_RECORDING, Replays
+from dualrl_plugins.nn.scaling import Standardise
 from dualrl_plugins.solvers.actor_critic_settings import ActorCriticSettings
 from dualrl_plugins.solvers.averaging import Averaging
 from dualrl_plugins.solvers.log_tie import LogTie
@@ -29,6 +30,7 @@ from dualrl_plugins.solvers.planning_critic import PlanningCritic, lambda_return
 from dualrl_plugins.solvers.trust_region import kl_bound, retreat
 
 MEASURED_ROWS = 1000
+MAX_INPUT_GAIN = 2.0  # a column that wakes up should not swamp the rest
 
 
 class Rollout(NamedTuple):
@@ -50,9 +52,10 @@ class Rollout(NamedTuple):
 
 
 class ActorCritic(ActorCriticSettings, Planner):
-    """Trains the policy and a critic on rollouts that branch off the data. `n_steps` is their length now.
+    """Trains `actor` and a critic on rollouts that branch off the data. `n_steps` is their length now.
 
-    A subclass writes `_improve`. After a conservative update, `q` is the actor that it started from, and
+    The policy is a running average of `actor`. A subclass writes `_improve`.
+    After a conservative update, `q` is the actor that it started from, and
     `visited` is the rollout of q under the reference on which the bound holds.
     """
 
@@ -74,7 +77,8 @@ class ActorCritic(ActorCriticSettings, Planner):
         if not self.discrete:
             policy.actor.log_std.requires_grad_(False).fill_(math.log(self.noise))
         self._averaging = Averaging(policy.actor)
-        self.actor, self.critic = self._averaging.actor, PlanningCritic(policy).to(policy.device)
+        self.actor: Any = self._averaging.actor
+        self.critic = PlanningCritic(policy).to(policy.device)
         self.q = copy.deepcopy(self.actor).requires_grad_(False)
         self._actor_adam, self._critic_adam = (
             Adam(self.actor.net.parameters()),
@@ -126,7 +130,7 @@ class ActorCritic(ActorCriticSettings, Planner):
         if not self.discrete:
             self.policy.actor.log_std.fill_(math.log(self.noise * self._decay() ** 0.5))
         if len(replay) >= self.refit_growth * self._n_scaled and not self.context.inherited:
-            self.policy.scaler.fit(replay.data.observations)
+            self._refit_scaler(replay.data.observations)
             self._n_scaled = len(replay)
         rows = replay.take(slice(0, len(replay), math.ceil(len(replay) / MEASURED_ROWS)))
         self.n_steps = self.horizon or self._suited_horizon(rows)
@@ -150,6 +154,25 @@ class ActorCritic(ActorCriticSettings, Planner):
                 rollout = self.imagine(dynamics, self.draw_starts(dynamics, self.context.batch_size))
             self.critic.start(rollout.rewards, rollout.discounts)
         return True
+
+    @torch.no_grad()
+    def _refit_scaler(self, observations: Tensor) -> None:
+        """First layers make up for the change, or the policy would lurch whenever the data shifts."""
+        scaler = self.policy.scaler
+        if not (self.critic.scale and isinstance(scaler, Standardise)):
+            return scaler.fit(observations)
+        mean, spread = scaler.mean.clone(), scaler.spread.clone()
+        scaler.fit(observations)
+        gains = (scaler.spread / spread).clamp(max=MAX_INPUT_GAIN)
+        shifts = ((scaler.mean - mean) / scaler.spread * gains).float()
+        for weights, biases, *_ in (
+            self.policy.actor.net.layers,
+            self._averaging.leads,
+            self.critic.q.net.layers,
+        ):
+            biases.add_(shifts @ weights[0, : len(gains)])
+            weights[0, : len(gains)].mul_(gains[:, None])
+        return None
 
     def _decay(self) -> float:
         return data_decay(self.context.n_observed, self.decay_rows, self.min_decay)

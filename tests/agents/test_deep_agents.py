@@ -184,7 +184,7 @@ def test_what_shapes_learning_is_saved_even_by_default(tmp_path):
             ("model", name, 1)
             for name in ("widest_range", "folds_per_member", "checked_rows", "averaged_parts")
         ),
-        *(("solver", name, 0.9) for name in ("rescale_rate", "first_multiplier")),
+        *(("solver", name, 0.9) for name in ("rescale_rate", "first_multiplier", "averaged_share")),
         *(("solver", name, 3) for name in ("refit_growth", "critic_steps")),
         ("solver", "min_multiplier", 0.1),
         ("solver", "max_multiplier", 0.101),

@@ -244,6 +244,15 @@ def test_online_a_failure_costs_more_than_what_it_loses(aversion):
     torch.testing.assert_close(paid - rollout.rewards[0], torch.full((4,), aversion * 10 * 0.5))
 
 
+def test_new_input_scaling_changes_neither_the_policy_nor_its_values():
+    agent = build("backprop", Fixed(Bandit(1.0)), period=5, conservative=False).learn(1)
+    before = agent.predict(STATES, deterministic=True)[0], agent.values(STATES, STATES)
+    agent.planner._refit_scaler(torch.tensor(1.7 * STATES + 0.4))
+    assert float(agent.policy.scaler.mean) == pytest.approx(0.4)
+    np.testing.assert_allclose(agent.predict(STATES, deterministic=True)[0], before[0], atol=1e-5)
+    np.testing.assert_allclose(agent.values(STATES, STATES), before[1], atol=1e-5)
+
+
 def test_psrl_follows_the_sample():
     assert best(build("backprop", Fixed(Bandit(1.0), Bandit(-1.0)), cls=PSRL, period=60).learn(1)) < -0.7
 

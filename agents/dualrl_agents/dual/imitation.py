@@ -141,12 +141,12 @@ class ILQ(DualAgent):
             return NetworkLearner(self, self._objective(ilq.ILQ, **defaults), Replay(shown, 1, self.device))
         self.require_fields(["next_observations"], shown)
         options.refuse("reference_share", because="on ILQ, which weighs rows by their likeness")
-        if shown is not None and self.supplementary is None:
-            options.refuse("min_likeness", because="without supplementary data")
+        if shown is not None and self._only_clones:
+            options.refuse("min_likeness", because="on demonstrations alone")
         rule = ImitationRule(**options.given(*IMITATION))
         self.settle(**dataclasses.asdict(rule))
         share = min(len(self.supplementary or ()) / dual_q.DualQ.Settings.prior_rows, 1)
-        defaults: dict[str, Any] = {"clone_decay": max(share * MIXED_CLONE_DECAY, CLONE_DECAY)}
+        defaults = {"clone_decay": max(share * MIXED_CLONE_DECAY, CLONE_DECAY)}
         if self._only_clones:
             defaults["policy_interval"] = 1
         # The early ends are those of other policies, and say nothing of the states that the expert keeps to.

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from dualrl_agents.dual.imitation import ILQ
 
 UNPROVABLE = 1e6  # standard errors
+SIFTING_BITS, FIRST_SIFTED = 3, 256  # its own rows are sifted four times for each doubling
 
 
 class ImitationNetworks(NetworkLearner):
@@ -27,7 +28,8 @@ class ImitationNetworks(NetworkLearner):
 
     def __init__(self, agent: ILQ, objective: Objective, rule: ImitationRule) -> None:
         self._rule, self.reward = rule, RecoveredReward(agent.observation_space, rule).to(agent.device)
-        self._alike = torch.empty(0, dtype=torch.long)
+        self._alike = self._given_alike = torch.empty(0, dtype=torch.long, device=agent.device)
+        self._sifted = 0
         paid = None if agent.dataset is None else self._paid(agent, agent.dataset, agent.supplementary)
         super().__init__(agent, objective, Replay(paid, agent.options.buffer_size, agent.device))
         self.scales.reward_bounds = 0.0, 1 / (1 - agent.gamma)  # the pay after an end is no stray
@@ -59,11 +61,15 @@ class ImitationNetworks(NetworkLearner):
                 )
         if not parts:
             return None
-        self._alike = torch.cat(alike).nonzero()[:, 0]
+        self._alike = self._given_alike = torch.cat(alike).nonzero()[:, 0]
         return Dataset.concatenate(parts)
 
     def observe(self, transitions: Transitions) -> None:
-        self.batches.replay.add(transitions._replace(rewards=self.rewards(transitions), costs=None))
+        super().observe(self._add(transitions))
+
+    def _add(self, transitions: Transitions) -> Transitions:
+        self.batches.replay.add(paid := transitions._replace(rewards=self.rewards(transitions), costs=None))
+        return paid
 
     def rewards(self, transitions: Transitions) -> np.ndarray:
         return self.reward(as_tensors(transitions, self.agent.device)).cpu().numpy()
@@ -73,7 +79,25 @@ class ImitationNetworks(NetworkLearner):
         objective: Any = self.objective
         alone = not self.agent.online and self.agent.supplementary is None
         objective.significance.fill_(UNPROVABLE if alone else objective.settings.significance)
+        self._sift_own_rows()
         super().prepare()
+
+    def _sift_own_rows(self) -> None:
+        """Stretches in which the agent kept to the expert's way show how that goes on from more states."""
+        agent, replay = self.agent, self.batches.replay
+        count = replay.n_added - replay.n_offline
+        since = count % 2 ** max(count.bit_length() - SIFTING_BITS, 0)
+        if count < FIRST_SIFTED or count - since == self._sifted or agent.dataset is None:
+            return
+        self._sifted = count - since
+        ages = torch.arange(since, len(replay) - replay.n_offline, device=agent.device).flip(0)
+        slots = replay.slots_by_age(ages[(ages % agent.n_envs).argsort(stable=True)])  # env by env
+        if len(slots):
+            expert, least = as_tensors(Transitions.of(agent.dataset), agent.device), self._rule.min_likeness
+            alike = lookalikes(
+                expert, replay.take(slots), self.reward, agent.action_space, least, agent.gamma
+            )
+            self._alike = torch.cat([self._given_alike, slots[alike]])
 
     def _favoured(self) -> Favoured | None:
         count, rows = len(self._alike), len(self.batches.replay)
@@ -95,7 +119,7 @@ class ImitationNetworks(NetworkLearner):
             self.batches.replay = Replay(paid, agent.options.buffer_size, agent.device)
         own = self.batches.replay
         if len(own) == own.n_offline and (collected := self.agent.replay.collected()):
-            self.observe(collected)
+            self._add(collected)
 
 
 def _with_rewards(data: Dataset, rewards: torch.Tensor) -> Dataset:

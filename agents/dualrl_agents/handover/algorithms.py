@@ -18,6 +18,7 @@ from dualrl_agents.handover.layers import linear_layers, write
 CRITIC_WIDTH = 128
 MARGIN = 0.1  # in spreads of the return: how much worse than the policy's a quite different action starts
 EXPLORATION = 0.1  # off-policy, the spread of continuous actions, as a share of their half range
+SLOW_PARTS_INTERVAL = 20  # the critic's updates for each of its target's, and of TD3's actor
 # Updates come in runs, since a loaded model's buffer is empty, and `learning_starts` would act at random.
 OFF_POLICY = {"learning_starts": 0, "train_freq": 250, "gradient_steps": -1, "learning_rate": 3e-5}
 
@@ -95,6 +96,7 @@ class ToTwinCritics(Handover):
             own = {"target_entropy": entropy, "ent_coef": "auto_0.001"}
         else:
             own = {"action_noise": NormalActionNoise(np.zeros(shape), np.full(shape, EXPLORATION))}
+        own |= dict.fromkeys(("policy_delay", "target_update_interval"), SLOW_PARTS_INTERVAL)
         return OFF_POLICY | own, {"net_arch": {"pi": self.widths, "qf": [CRITIC_WIDTH] * 2}}
 
     def fit(self, n_updates: int) -> None:

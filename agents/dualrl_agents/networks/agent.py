@@ -42,6 +42,8 @@ class LearnerOptions(Options):
     """The share of random actions at first, and after a fifth of the run, for networks that know no log."""
     exploration: float = 0.3
     """The share of its policy's randomness that a network which knows a log explores with."""
+    max_dip: float | None = 0.05
+    """The share of the return that trying the learning policy may cost. None always plays that policy."""
     live_pace: float = 0.1
     """The share of its default learning rate at which it goes on online."""
     own_emphasis: float = 4.0
@@ -63,6 +65,8 @@ class LearnerOptions(Options):
         shares = tuple(check_number("random_share", share, 0, 1) for share in self.random_share)
         object.__setattr__(self, "random_share", shares)
         check_number("exploration", self.exploration, 0, 1)
+        if self.max_dip is not None:
+            check_number("max_dip", self.max_dip, 0, 1, open_low=True)
         check_number("live_pace", self.live_pace, open_low=True)
         check_number("own_emphasis", self.own_emphasis, 1)
         self.check_counts("learning_starts", least=0)

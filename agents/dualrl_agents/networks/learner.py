@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box
 
+from dualrl_agents.networks.fallback import Fallback
 from dualrl_agents.starting import copy_alike
 from dualrl_plugins.core.schedules import Schedule
 from dualrl_plugins.data.episodes import first_rows
+from dualrl_plugins.data.fields import count_rows
 from dualrl_plugins.data.replay import Replay, Transitions, as_tensors, map_leaves
 from dualrl_plugins.interfaces.objective import Networks, Objective
 from dualrl_plugins.objectives.budgets import Budgeted
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from dualrl_agents.networks.agent import LearnerAgent
 
 MAX_STARTS = 4096
-LIVE_SETTINGS = "exploration", "live_pace", "own_emphasis"
+LIVE_SETTINGS = "exploration", "live_pace", "own_emphasis", "max_dip"
 SOURCES = {"rewards": "rewards", "next_features": "next_observations", "costs": "costs"}  # in a Dataset
 
 
@@ -45,11 +47,14 @@ class NetworkLearner:
         if agent.options.cuda_graphs:
             self.problem.graphs = Graphs(self.problem)
         rate = agent.options.learning_rate
+        if options.budgets:
+            options.refuse("max_dip", because="under a budget, which may call for a lower return")
         if rate is not None:
             options.refuse("live_pace", because="with a learning_rate of your own")
         self._rate = None if rate is None else Schedule("learning_rate", rate)
         self._owed = 0.0  # updates
         self.knows_log = False
+        self.fallback: Fallback | None = None
         self._held_until = 0  # the update from which the policy learns
         if agent.dataset is not None and "start_features" in self.objective.needs:
             self._take_starts(agent.dataset)
@@ -84,12 +89,25 @@ class NetworkLearner:
         """A new policy turns greedy early, and then never tries the actions that would correct its critic."""
         agent, (first, last) = self.agent, self.agent.options.random_share
         if self.knows_log:
-            return self._near_policy(observations)
+            return self._with_fallback(observations, self._near_policy(observations))
         share = max(first * (5 * agent._current_progress_remaining - 4), last)
         if self.problem.updates and agent.rng.random() >= share:
             self.problem.verify()
             return self.policy.act(observations, agent.rng, agent._last_masks)
         return agent.random_actions()
+
+    def _with_fallback(self, observations: Any, actions: np.ndarray) -> np.ndarray:
+        agent, options = self.agent, self.agent.options
+        if options.budgets or options.max_dip is None:
+            return actions
+        self.fallback = fallback = self.fallback or Fallback(self.policy, options.max_dip)
+        if len(fallback.plays) != len(actions):
+            fallback.restart(len(actions))
+        if fallback.plays.any():
+            actions[fallback.plays] = fallback.policy.act(observations, None, agent._last_masks)[
+                fallback.plays
+            ]
+        return actions
 
     def _near_policy(self, observations: Any) -> np.ndarray:
         """A budget is kept by the policy's random actions, not by its best ones."""
@@ -102,9 +120,12 @@ class NetworkLearner:
         return (best + share * (drawn - best)).clip(agent.action_space.low, agent.action_space.high)
 
     def observe(self, transitions: Transitions) -> None:
-        pass
+        if self.fallback is not None:
+            self.fallback.observe(transitions)
 
     def observe_starts(self, observations: Any) -> None:
+        if self.fallback is not None and count_rows(observations) == self.agent.n_envs:
+            self.fallback.forget_unfinished()
         if "start_features" in self.objective.needs and self.batches.start_masks is None:
             new, old = as_tensors(observations, self.agent.device), self.batches.starts
             joined = new if old is None else map_leaves(lambda *rows: torch.cat(rows)[-MAX_STARTS:], old, new)
@@ -119,7 +140,7 @@ class NetworkLearner:
                 return False
             self._owed += agent.n_envs * (options.gradient_steps or 1) / (options.train_freq or 1)
         else:
-            self._owed, self.knows_log = 1, True
+            self._owed, self.knows_log, self.fallback = 1, True, None
         self.prepare()
         rate, policy_rate = self.learning_rates(agent._current_progress_remaining, self.problem.updates)
         self.objective.progress.learning_rate.fill_(rate)
@@ -172,6 +193,13 @@ class NetworkLearner:
     def finish(self) -> None:
         self.problem.check()
         self.objective.finish()
+        if self.agent.online and self.fallback is not None and self.fallback.is_better:
+            self.policy.load_state_dict(self.fallback.policy.state_dict())
+            warnings.warn(
+                f"The learning policy earned {self.fallback.shortfall:.0%} less than the one that went live, "
+                "so the agent is back at that one. max_dip=None keeps what it learns.",
+                stacklevel=2,
+            )
         if 0 < self.problem.updates <= self._held_until and not self.agent.online:
             warnings.warn(
                 f"The policy is still that of start_from: it is held for hold_steps={self._held_until:,}.",
@@ -202,6 +230,8 @@ class NetworkLearner:
         metrics, statistics = self.problem.metrics(), self.problem.statistics
         if "value" in statistics:
             metrics["train/value"] = float(self._in_reward_units(statistics["value"].detach()).mean())
+        if self.fallback is not None:
+            metrics["rollout/shortfall"] = self.fallback.shortfall
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
@@ -212,6 +242,7 @@ class NetworkLearner:
             "owed": self._owed,
             "knows_log": self.knows_log,
             "held_until": self._held_until,
+            "fallback": self.fallback and self.fallback.state_dict(),
             "starts": self.batches.starts,
         }
 
@@ -220,5 +251,9 @@ class NetworkLearner:
         self.scales.load_state_dict(state["units"])
         self.batches.seed, self._owed, self.knows_log = state["seed"], state["owed"], state["knows_log"]
         self._held_until, dataset = state["held_until"], self.agent.dataset
+        max_dip, self.fallback = self.agent.options.max_dip, None
+        if state.get("fallback") is not None and max_dip is not None:
+            self.fallback = Fallback(self.policy, max_dip)
+            self.fallback.load_state_dict(state["fallback"])
         if state["starts"] is not None and (dataset is None or dataset.start_observations() is None):
             self.batches.starts = map_leaves(lambda leaf: leaf.to(self.agent.device), state["starts"])

@@ -1,3 +1,4 @@
+import functools
 import io
 import zipfile
 
@@ -8,6 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from hypothesis import given
 from hypothesis import strategies as st
+from stable_baselines3.common.vec_env import DummyVecEnv
 
 from dualrl_agents import BC, ILQ, DualV
 from dualrl_plugins import Dataset, TabularMDP, estimate_return, solve
@@ -192,6 +194,32 @@ def test_from_demonstrations_alone_the_policy_is_their_clone():
     agent = ILQ("MlpPolicy", dataset=gait(np.random.default_rng(0)), **SMALL).learn(301)
     objective = agent.learner.objective
     torch.testing.assert_close(objective.actor.net.layers, objective.behaviour.net.layers)
+
+
+class Replayed(gym.Env):
+    """Goes through the states of a log's episode, whatever is done."""
+
+    observation_space, action_space = Box(-9, 9, (8,)), ACTIONS
+
+    def __init__(self, log):
+        self.log = log
+
+    def reset(self, **_):
+        self.row = -1
+        return self.log.observations[0], {}
+
+    def step(self, action):
+        self.row += 1
+        return self.log.next_observations[self.row], 0.0, False, self.row == len(self.log) - 1, {}
+
+
+def test_online_its_own_stretches_that_keep_to_the_experts_way_are_cloned_too():
+    rng = np.random.default_rng(0)
+    envs = DummyVecEnv([functools.partial(Replayed, gait(rng, shift=shift)) for shift in (1.0, 0.0)])
+    shown = without_actions(gait(rng))
+    agent = ILQ("MlpPolicy", envs, dataset=shown, online=True, learning_starts=510, **SMALL).learn(512)
+    slots = agent.learner.batches.favoured.slots
+    assert len(slots) > 100 and (slots % 2 == 1).all()
 
 
 def slide(rng, policy, episodes):

@@ -40,6 +40,49 @@ def test_its_own_rows_are_drawn_more_often_than_the_logs():
     assert (rewards < rewards.max()).float().mean() == pytest.approx(0.25 + 0.75 * 25 / 525, abs=0.02)
 
 
+class Ledge(gym.Env):
+    """An episode is one step, which pays 1 for the action `safe`, and nothing for any other."""
+
+    observation_space, action_space, safe = gym.spaces.Box(-1, 1, (1,)), gym.spaces.Box(-1, 1, (1,)), 0.0
+
+    def __init__(self, width):
+        self.width, self.paid = width, []
+
+    def reset(self, **_):
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.paid.append(float(abs(action[0] - self.safe) < self.width))
+        return np.zeros(1, np.float32), self.paid[-1], True, False, {}
+
+
+def on_a_ledge(width, **settings):
+    env = Ledge(width)
+    agent = DualV("MlpPolicy", env, dataset=Dataset.collect(Ledge(1), n_steps=50), **SMALL | settings).learn(
+        2
+    )
+    env.safe, agent.online = agent.predict(np.zeros(1), deterministic=True)[0].item(), True
+    return agent, env
+
+
+def test_trials_that_fail_cost_no_more_than_max_dip_and_the_first_policy_is_kept():
+    agent, env = on_a_ledge(1e-6, max_dip=0.1, learning_starts=1)
+    with pytest.warns(UserWarning, match="earned 100% less"):
+        agent.learn(55).save(file := io.BytesIO(), include=["replay_buffer"])
+    with pytest.warns(UserWarning, match="back at that one"):
+        agent = Agent.load(file, env).learn(45)
+    assert np.mean(env.paid) == pytest.approx(0.9, abs=0.02)
+    assert agent.predict(np.zeros(1), deterministic=True)[0].item() == env.safe
+
+
+@pytest.mark.parametrize(("width", "max_dip", "paid"), [(9, 0.05, 1), (1e-6, None, 0)])
+def test_a_policy_that_does_as_well_or_has_no_fallback_is_played_and_kept(width, max_dip, paid):
+    agent, env = on_a_ledge(width, max_dip=max_dip, learning_starts=1)
+    actions = agent.learn(60).replay.collected().actions
+    assert np.mean(env.paid) == paid and np.mean(actions == env.safe) <= 0.2
+    assert agent.predict(np.zeros(1), deterministic=True)[0].item() != env.safe
+
+
 def test_only_the_policy_learns_in_the_final_share_of_a_run():
     def states(steps):
         agent = DualV("MlpPolicy", dataset=log_of("Pendulum-v1"), alpha=1.0, final_share=0.5, **SMALL)
