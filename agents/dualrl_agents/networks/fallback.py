@@ -14,7 +14,7 @@ MAX_REMEMBERED = 1000
 
 
 class Fallback:
-    """A *trial* is an episode of the learning policy. Trials are spaced so as to cost `max_dip` on average."""
+    """A *trial* is an episode of the learning policy. They are spaced to cost `max_dip` on average."""
 
     def __init__(self, policy: NeuralPolicy, max_dip: float) -> None:
         self.policy, self._max_dip = copy.deepcopy(policy), max_dip
@@ -37,10 +37,20 @@ class Fallback:
             returns = self._own if self.plays[env] else self._trials
             returns[:] = *returns[1 - MAX_REMEMBERED :], float(self._sums[env])
             if not self.plays[env]:
-                self._owed += min(max(self.shortfall / self._max_dip - 1, 0), MAX_OWED)
+                self._owed += self._episodes_to_make_up()
             elif len(self._own) == 1:  # only now can the trials so far be judged
-                self._owed = min(max(self.shortfall / self._max_dip - 2, 0), MAX_OWED)
+                self._owed = max(self._episodes_to_make_up() - 1, 0)
             self.plays[env], self._sums[env] = self._takes_next(), 0
+
+    def _episodes_to_make_up(self) -> float:
+        """For the latest trial. One that fails outright is paid for at once, whatever the others earned."""
+        if not (self._own and self._trials):
+            return 0.0
+        outright = self._share(np.mean(self._own) - np.std(self._own) - self._trials[-1])
+        return min(max(max(self.shortfall, outright) / self._max_dip - 1, 0), MAX_OWED)
+
+    def _share(self, lost: Any) -> float:
+        return float(lost / max(np.sqrt(np.mean(np.square(self._own))), 1e-30))
 
     def _takes_next(self) -> bool:
         owes = self._owed >= 1
@@ -52,8 +62,7 @@ class Fallback:
         """How much less the later half of the trials earned, as a share of the size of its own returns."""
         if not (self._own and self._trials):
             return 0.0
-        lost = np.mean(self._own) - np.mean(self._trials[len(self._trials) // 2 :])
-        return float(lost / max(np.sqrt(np.mean(np.square(self._own))), 1e-30))
+        return self._share(np.mean(self._own) - np.mean(self._trials[len(self._trials) // 2 :]))
 
     @property
     def is_better(self) -> bool:
