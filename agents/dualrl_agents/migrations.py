@@ -61,7 +61,7 @@ def upgrade_state(saved: dict[str, Any], agent: Any) -> None:
     if isinstance(planner, dict) and "adams" in planner:
         planner["critic"] = _converted(planner["critic"], fresh["planner"]["critic"])
         planner["adams"] = [_layer_moments(adam) for adam in planner["adams"]]
-        planner |= {"tie": None, "averaging": fresh["planner"]["averaging"]}
+        planner |= {name: fresh["planner"][name] for name in ("tie", "averaging", "end_cost")}
         planner["figures"][0] = math.log(planner["figures"][0])
     if isinstance(model, dict) and {"adam", "learner"} <= model.keys():
         shapes = fresh["model"]["adam"]["means"]

@@ -32,7 +32,7 @@ from dualrl_plugins.models.members import (
 from dualrl_plugins.models.units import Units
 from dualrl_plugins.nn.adam import Adam, flatten
 from dualrl_plugins.nn.guard import LastGood
-from dualrl_plugins.nn.replays import WORTH_RECORDING, Replays
+from dualrl_plugins.nn.replays import WORTH_RECORDING, Replays, opts_in
 
 BATCHES_AT_ONCE = 8
 ONE_SIGMA = math.erf(2**-0.5)
@@ -55,6 +55,8 @@ class Ensemble(EnsembleSettings, Model):
     Each member holds out its own fold of the data, which measures its error and calibrates its noise.
     The arguments are the fields of `EnsembleSettings`.
     """
+
+    is_replayable = True
 
     def setup(self) -> None:
         policy = self.context.policy
@@ -125,7 +127,7 @@ class Ensemble(EnsembleSettings, Model):
         A long fit keeps its best weights, and may stop early.
         """
         flat, replays = self._weights, self._replays
-        replays.is_on = flat.is_cpu and self._adam.steps_taken + count >= WORTH_RECORDING
+        replays.is_on = flat.is_cpu and opts_in(self) and self._adam.steps_taken + count >= WORTH_RECORDING
         replays.key = self.noise_floor, self.termination_weight, self.units.can_end
         last_good = LastGood(self._adam)
         best, least_error, waited = flat.clone(), math.inf, 0

@@ -15,6 +15,11 @@ class Snapshot:
     """An argument that is made anew now and then. Its attributes are all that its methods read."""
 
 
+def opts_in(owner: Any) -> bool:
+    """Whether its own class says `is_replayable`. A subclass may add Python that a replay would skip."""
+    return vars(type(owner)).get("is_replayable", False)
+
+
 class Replays:
     """A tape for each piece of work, and for each shape of its arguments.
 

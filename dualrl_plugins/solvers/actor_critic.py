@@ -3,7 +3,6 @@
 import copy
 import math
 from abc import abstractmethod
-from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ from dualrl_plugins.nn.adam import Adam
 from dualrl_plugins.nn.distributions import Categorical, Distribution, Gaussian
 from dualrl_plugins.nn.guard import LastGood
 from dualrl_plugins.nn.multiplier import Multiplier
-from dualrl_plugins.nn.replays import WORTH_RECORDING, Replays
+from dualrl_plugins.nn.replays import WORTH_RECORDING, Replays, opts_in
 from dualrl_plugins.nn.scaling import Standardise
 from dualrl_plugins.solvers.actor_critic_settings import ActorCriticSettings
 from dualrl_plugins.solvers.averaging import Averaging
@@ -216,9 +215,9 @@ class ActorCritic(ActorCriticSettings, Planner):
 
     def _set_up(self, replays: Replays, dynamics: Simulator, repeats: float) -> None:
         """`repeats` must follow from what is saved, so that a resumed run makes the same choice."""
-        on_cpu, settings = self.policy.device.type == "cpu", (getattr(self, one.name) for one in fields(self))
-        replays.is_on = on_cpu and dynamics.is_replayable and repeats >= WORTH_RECORDING
-        replays.key = self.context.gamma, *settings, *map(id, self.policy.scaler.buffers())
+        allowed = self.policy.device.type == "cpu" and opts_in(self) and dynamics.is_replayable
+        replays.is_on = allowed and repeats >= WORTH_RECORDING
+        replays.key = self.context.gamma, repr(self), *map(id, self.policy.scaler.buffers())
 
     @torch.no_grad()
     def _enforce(self, bound: float) -> float:
@@ -308,6 +307,7 @@ class ActorCritic(ActorCriticSettings, Planner):
 
     @torch.no_grad()
     def values(self, observations: Any) -> np.ndarray:
+        self._averaging.resume()
         return self.state_values(self.policy.features(self.policy.tensors(observations))).cpu().numpy()
 
     @torch.no_grad()
@@ -328,6 +328,7 @@ class ActorCritic(ActorCriticSettings, Planner):
             "critic": dict(self.critic.state_dict()),
             "adams": [self._actor_adam.state_dict(), self._critic_adam.state_dict()],
             "figures": [float(self.multiplier.log_value), self._n_scaled, self._kl],
+            "end_cost": self._end_cost.clone(),
             "averaging": [self._averaging.timesteps, *self._averaging.leads],
             "tie": self.tie and dict(self.tie.state_dict()),
         }
@@ -337,6 +338,7 @@ class ActorCritic(ActorCriticSettings, Planner):
         self.critic.load_state_dict(state["critic"])
         for adam, saved in zip((self._actor_adam, self._critic_adam), state["adams"], strict=True):
             adam.load_state_dict(saved)
+        self._end_cost.copy_(state["end_cost"])
         self._averaging.timesteps, *leads = state["averaging"]
         for lead, saved in zip(self._averaging.leads, leads, strict=True):
             lead.copy_(saved)

@@ -15,13 +15,13 @@ class Averaging:
 
     def __init__(self, average: Actor) -> None:
         self._average, self.actor = average, copy.deepcopy(average)
-        self.leads = [torch.zeros_like(layer) for layer in average.net.layers]
+        self.leads = [torch.zeros_like(layer) for layer in average.net.parameters()]
         self.timesteps = 0.0
 
     @torch.no_grad()
     def resume(self) -> None:
         self.actor.load_state_dict(self._average.state_dict())
-        for layer, lead in zip(self.actor.net.layers, self.leads, strict=True):
+        for layer, lead in zip(self.actor.net.parameters(), self.leads, strict=True):
             layer.add_(lead)
 
     @torch.no_grad()
@@ -29,7 +29,7 @@ class Averaging:
         """`actor` has served `timesteps` more. The average is over the last `share` of them all."""
         self.timesteps += timesteps
         weight = timesteps / max(share * self.timesteps, timesteps)
-        layers = self._average.net.layers, self.actor.net.layers, self.leads
+        layers = self._average.net.parameters(), self.actor.net.parameters(), self.leads
         for average, layer, lead in zip(*layers, strict=True):
             torch.sub(layer, average.lerp_(layer, weight), out=lead)
         self.resume()

@@ -14,6 +14,7 @@ from dualrl_plugins.solvers.actor_critic import ActorCritic
 class Backprop(ActorCritic):
     """Ascends the λ-return of a short rollout, differentiated through the model and the critic."""
 
+    is_replayable = True
     updates_per_step: float = 1.5
     _: KW_ONLY
     batches_per_update: float = 1.5

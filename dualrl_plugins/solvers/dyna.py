@@ -14,6 +14,7 @@ from dualrl_plugins.solvers.actor_critic import ActorCritic
 class Dyna(ActorCritic):
     """Fits the critic to λ-returns of fresh rollouts, and moves the actor towards what the critic prefers."""
 
+    is_replayable = True
     updates_per_step: float = 8.0
     actor_every: int = 2
     _: KW_ONLY

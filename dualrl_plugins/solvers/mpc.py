@@ -41,7 +41,7 @@ class MPC(Dyna, Search):
     With `updates_per_step=0` there is no actor or critic to lean on, as in PETS.
     """
 
-    acts_with_model = True
+    acts_with_model = is_replayable = True
     updates_per_step: float = 4.0
 
     def __post_init__(self) -> None:
@@ -68,6 +68,7 @@ class MPC(Dyna, Search):
 
     @torch.inference_mode()
     def act(self, observations: Any, rng: np.random.Generator | None) -> np.ndarray:
+        self._averaging.resume()
         generator, actions = torch.Generator(self.policy.device), []
         for observation in self.policy.tensors(observations):
             # A fixed seed makes the best action a function of the observation alone.
@@ -140,6 +141,7 @@ class MPC(Dyna, Search):
             observations, rewards, ended, _ = dynamics.step(observations, self.actor.to_env(actions), None)
             steps.append((actions, rewards, ended))
         actions, rewards, ended = map(torch.stack, zip(*steps, strict=True))
+        rewards = rewards - self._end_cost * ended
         discounts = (self.context.gamma * (1 - ended.float())).cumprod(0)
         returns = rewards[0] + (discounts[:-1] * rewards[1:]).sum(0)
         if self.updates_per_step:

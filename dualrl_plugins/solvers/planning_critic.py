@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+GOAL_FACTOR = 2
+
 
 def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, trace: float) -> Tensor:
     """G_t = r_t + γ_t·((1 - λ)·V(s_{t+1}) + λ·G_{t+1}), ending with G = V. All have shape (steps, batch)."""
@@ -15,11 +17,13 @@ def lambda_returns(rewards: Tensor, discounts: Tensor, values: Tensor, trace: fl
 
 
 def loss_by_ending(rewards: Tensor, ended: Tensor, gamma: float) -> float:
-    """How much less the best of the endings pays than going on would. If one pays more, it is a goal."""
+    """The value of going on, less any that an ending pays. One that pays far more than a step is a goal."""
     if ended.all() or not ended.any():
         return 0.0
-    going_on = float(rewards[~ended].mean()) / (1 - gamma)
-    return max(going_on - max(float(rewards[ended].max()), 0), 0)
+    steps, best_ending = rewards[~ended], max(float(rewards[ended].max()), 0)
+    if best_ending > GOAL_FACTOR * steps.max():
+        return 0.0
+    return max(float(steps.mean()) / (1 - gamma) - best_ending, 0)
 
 
 class PlanningCritic(nn.Module):

@@ -226,7 +226,7 @@ def test_a_late_lurch_of_the_trained_policy_barely_moves_the_one_that_predicts()
 
 
 @pytest.mark.parametrize(
-    ("going_on", "ending", "loss"), [(1, 0, 10), (1, -5, 10), (1, 4, 6), (1, 100, 0), (-1, -1, 0), (0, 1, 0)]
+    ("going_on", "ending", "loss"), [(1, 0, 10), (1, -5, 10), (1, 2, 8), (1, 4, 0), (-1, -1, 0), (0, 1, 0)]
 )
 def test_only_an_ending_that_pays_less_than_going_on_is_a_failure(going_on, ending, loss):
     rewards, ended = torch.tensor([going_on, going_on, ending, -9.0]), torch.arange(4) > 1
@@ -251,6 +251,20 @@ def test_new_input_scaling_changes_neither_the_policy_nor_its_values():
     assert float(agent.policy.scaler.mean) == pytest.approx(0.4)
     np.testing.assert_allclose(agent.predict(STATES, deterministic=True)[0], before[0], atol=1e-5)
     np.testing.assert_allclose(agent.values(STATES, STATES), before[1], atol=1e-5)
+
+
+def test_a_search_pays_for_a_failure_as_the_critic_does():
+    planner = build(MPC(1, updates_per_step=0), Fixed(Bandit(0.0))).planner
+    planner._end_cost.fill_(10)
+    assert planner._score(Bandit(0.0, ending=0.5), torch.zeros(1), torch.zeros(1, 1, 1))[0] == 1 - 0.5 * 10
+
+
+def test_a_learned_activation_is_trained_and_a_search_starts_from_an_inherited_policy():
+    layers = {"policy_kwargs": {"net_arch": [4], "activation_fn": torch.nn.PReLU}, "conservative": False}
+    source = build("backprop", Fixed(Bandit(1.0)), period=30, step=2.0, **layers).learn(1)
+    assert source.policy.actor.net.activation.weight != 0.25
+    heir = CDPO("MlpPolicy", dataset=source.dataset, solver="mpc", start_from=source)
+    assert best(heir) == pytest.approx(best(source), abs=1e-4)
 
 
 def test_psrl_follows_the_sample():

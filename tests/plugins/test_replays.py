@@ -124,6 +124,14 @@ def test_a_replayed_run_resumes_bit_for_bit_and_can_be_copied(bfloat16, record_f
     np.testing.assert_equal(*(outcome(one.learn(4, reset_num_timesteps=False)) for one in (agent, resumed)))
 
 
+def test_a_subclass_is_not_replayed(record_from):
+    class Own(Backprop):
+        pass
+
+    record_from(0)
+    assert not build(CDPO, "Pendulum-v1", solver=Own(horizon=1)).learn(31).planner.replays.recorded
+
+
 def test_a_reward_function_of_the_users_is_called_in_every_update(record_from):
     calls = []
 

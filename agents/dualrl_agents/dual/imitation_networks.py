@@ -71,6 +71,11 @@ class ImitationNetworks(NetworkLearner):
         self.batches.replay.add(paid := transitions._replace(rewards=self.rewards(transitions), costs=None))
         return paid
 
+    @property
+    def _return_ranks_policies(self) -> bool:
+        """Every step pays, so where the expert heads for an end, a plain sum would favour dawdling."""
+        return "endings" not in self.reward.learned
+
     def rewards(self, transitions: Transitions) -> np.ndarray:
         return self.reward(as_tensors(transitions, self.agent.device)).cpu().numpy()
 
@@ -86,7 +91,7 @@ class ImitationNetworks(NetworkLearner):
         """Stretches in which the agent kept to the expert's way show how that goes on from more states."""
         agent, replay = self.agent, self.batches.replay
         count = replay.n_added - replay.n_offline
-        since = count % 2 ** max(count.bit_length() - SIFTING_BITS, 0)
+        since = count % 2 ** max(min(count, agent.options.buffer_size).bit_length() - SIFTING_BITS, 0)
         if count < FIRST_SIFTED or count - since == self._sifted or agent.dataset is None:
             return
         self._sifted = count - since

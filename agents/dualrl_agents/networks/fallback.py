@@ -31,6 +31,9 @@ class Fallback:
     def forget_unfinished(self) -> None:
         self._sums[:] = 0
 
+    def forget_trials(self) -> None:
+        self._trials, self._owed = [], 0.0
+
     def observe(self, step: Transitions) -> None:
         self._sums += step.rewards
         for env in np.flatnonzero(step.terminations | step.truncations):
@@ -67,7 +70,7 @@ class Fallback:
     @property
     def is_better(self) -> bool:
         """Whether the trials fall short by over `max_dip`, and by more than a standard error."""
-        if len(self._own) < 2:
+        if len(self._own) < 2 or not self._trials:
             return False
         own, later = np.array(self._own), self._trials[len(self._trials) // 2 :]
         error = own.std(ddof=1) * math.sqrt(1 / len(own) + 1 / len(later))

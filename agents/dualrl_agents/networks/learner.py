@@ -96,9 +96,13 @@ class NetworkLearner:
             return self.policy.act(observations, agent.rng, agent._last_masks)
         return agent.random_actions()
 
+    @property
+    def _return_ranks_policies(self) -> bool:
+        return not self.agent.options.budgets
+
     def _with_fallback(self, observations: Any, actions: np.ndarray) -> np.ndarray:
         agent, options = self.agent, self.agent.options
-        if options.budgets or options.max_dip is None:
+        if options.max_dip is None or not self._return_ranks_policies:
             return actions
         self.fallback = fallback = self.fallback or Fallback(self.policy, options.max_dip)
         if len(fallback.plays) != len(actions):
@@ -200,6 +204,7 @@ class NetworkLearner:
                 "so the agent is back at that one. max_dip=None keeps what it learns.",
                 stacklevel=2,
             )
+            self.fallback.forget_trials()
         if 0 < self.problem.updates <= self._held_until and not self.agent.online:
             warnings.warn(
                 f"The policy is still that of start_from: it is held for hold_steps={self._held_until:,}.",

@@ -91,7 +91,7 @@ def _learn(problem: NetworkProblem, agents: Sequence[Any], timestep: int) -> Non
         for agent in agents:
             agent.num_timesteps += problem.updates - start
             agent._n_updates += problem.updates - start
-            agent.learner.knows_log = True
+            agent.learner.knows_log, agent.learner.fallback = True, None
 
 
 def shape_of(agent: Any) -> dict[str, Any]:

@@ -22,7 +22,7 @@ def discounted_sum(chain: sparse.sparray, payoff: np.ndarray, gamma: float) -> n
 
 def _factorise(system: sparse.csc_array) -> linalg.SuperLU:
     """A chain's system needs no pivoting, which allows an order with less fill. A hub slows its search."""
-    most_links = max(np.diff(system.indptr).max(), np.bincount(system.indices).max())
+    most_links = np.append(np.diff(system.indptr), np.bincount(system.indices)).max(initial=0)
     if most_links > 10 * np.sqrt(system.shape[0]):
         return linalg.splu(system, relax=1, panel_size=4)
     return linalg.splu(system, "MMD_AT_PLUS_A", 0.0, relax=1, panel_size=8, options={"SymmetricMode": True})

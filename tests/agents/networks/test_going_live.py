@@ -71,7 +71,7 @@ def test_trials_that_fail_cost_no_more_than_max_dip_and_the_first_policy_is_kept
         agent.learn(55).save(file := io.BytesIO(), include=["replay_buffer"])
     with pytest.warns(UserWarning, match="back at that one"):
         agent = Agent.load(file, env).learn(45)
-    assert np.mean(env.paid) == pytest.approx(0.9, abs=0.02)
+    assert np.mean(env.paid) == pytest.approx(0.9, abs=0.02) and agent.learner.fallback.shortfall == 0
     assert agent.predict(np.zeros(1), deterministic=True)[0].item() == env.safe
 
 
@@ -81,6 +81,14 @@ def test_a_policy_that_does_as_well_or_has_no_fallback_is_played_and_kept(width,
     actions = agent.learn(60).replay.collected().actions
     assert np.mean(env.paid) == paid and np.mean(actions == env.safe) <= 0.2
     assert agent.predict(np.zeros(1), deterministic=True)[0].item() != env.safe
+
+
+@pytest.mark.parametrize(("length", "has_fallback"), [(5, True), (500, False)])
+def test_imitation_has_no_fallback_where_demonstrations_head_for_an_end(length, has_fallback):
+    env = gym.make("CartPole-v1", max_episode_steps=length)
+    agent = ILQ("MlpPolicy", env, dataset=Dataset.collect(env, n_steps=200), **SMALL).learn(1)
+    agent.online = True
+    assert (agent.learn(2).learner.fallback is not None) == has_fallback
 
 
 def test_only_the_policy_learns_in_the_final_share_of_a_run():
