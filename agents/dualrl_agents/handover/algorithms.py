@@ -97,7 +97,6 @@ class ToTwinCritics(Handover):
         else:
             own = {"action_noise": NormalActionNoise(np.zeros(shape), np.full(shape, EXPLORATION))}
         own |= dict.fromkeys(("policy_delay", "target_update_interval"), SLOW_PARTS_INTERVAL)
-        own["learning_rate"] = 1e-5
         return OFF_POLICY | own, {"net_arch": {"pi": self.widths, "qf": [CRITIC_WIDTH] * 2}}
 
     def fit(self, n_updates: int) -> None:
