@@ -8,7 +8,7 @@ PEER_PYTHON is the interpreter of a virtual environment made with
 Each library runs its own training loop on one thread, on an env that costs next to nothing. Both have the
 same ensemble, actor and critic widths, batch sizes, model updates, critic updates, actor updates, imagined
 transitions, candidates, particles, lookahead and search iterations. MBPO has twin critics where `dyna` has
-one. PETS trains no actor or critic, so `mpc` runs with updates_per_step=0. Budget: about a minute.
+one. PETS trains no actor or critic, so `mpc` runs with updates_per_step=0. Budget: about three minutes.
 """
 
 import functools
@@ -43,7 +43,7 @@ SIZES = {
     },
 }
 PEERS = {"dyna": "MBPO", "mpc": "PETS"}
-WARMUP, PERIOD, TIMED = 1300, 10, 20  # env steps
+WARMUP, PERIOD, UNTIMED, TIMED = 1300, 10, 50, 20  # env steps
 MODEL_BATCH, MODEL_UPDATES = 128, 2
 BATCH, UPDATES, HORIZON, ITERATIONS = 256, 8, 4, 4
 HELD_OUT = 0.05
@@ -54,7 +54,7 @@ class Timed(Exception):
 
 
 class Stopwatch(gym.Env):
-    """A damped linear system, which times the steps after the first period of learning."""
+    """A damped linear system, which times the steps after learning has started and been compiled."""
 
     def __init__(self, size):
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size["obs"],))
@@ -68,7 +68,7 @@ class Stopwatch(gym.Env):
 
     def step(self, action):
         self.times.append(time.process_time())
-        if len(self.times) > WARMUP + PERIOD + TIMED:
+        if len(self.times) > WARMUP + UNTIMED + TIMED:
             raise Timed((self.times[-1] - self.times[-1 - TIMED]) / TIMED)
         self.state = 0.9 * self.state + 0.1 * self.gains @ action
         return self.state.astype(np.float32), -float(self.state @ self.state), False, False, {}

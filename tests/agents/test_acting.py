@@ -168,6 +168,6 @@ def test_a_planners_critic_gives_action_values(actions):
         "learning_rate": 0.01,
         "seed": 0,
     }
-    agent = CDPO("MlpPolicy", dataset=data, **settings).learn(100)
+    agent = CDPO("MlpPolicy", dataset=data, **settings).learn(200)
     best = actions[-1:] * (0.9 if actions.ndim > 1 else 1)
     assert agent.values([0.0], best) == pytest.approx(10 + 3 * best.item(), abs=0.6)

@@ -160,7 +160,12 @@ class ILQ(DualAgent):
 
     def _policy_defaults(self) -> dict[str, Any]:
         """A wide clone strays less from a few demonstrations."""
-        return {"net_arch": [WIDTH_ALONE] * 2} if self._only_clones else super()._policy_defaults()
+        is_implicit = self.options.implicit_reward or (
+            self.dataset and self.dataset.next_observations is None
+        )
+        if self._only_clones and not is_implicit:
+            return {"net_arch": [WIDTH_ALONE] * 2}
+        return super()._policy_defaults()
 
     def reward(
         self, observation: Any, action: Any, next_observation: Any, terminated: Any = False
