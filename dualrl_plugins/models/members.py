@@ -108,7 +108,7 @@ class Members(EnsembleSimulator):
         inputs = self._units.inputs(observations, actions)
         means, *rest = split(run_members(self._layers, inputs.view(self.n_models, -1, inputs.shape[1])))
         step = self._draw(observations, actions, [self._pool(means), *rest], generator)
-        if self._judge is None:
+        if self._judge is None or not self._judge.has_bonus:
             return step
         return step._replace(rewards=step.rewards + self._judge.bonus_for(observations, actions))
 
@@ -126,7 +126,7 @@ class Reference(EnsembleSimulator):
     def __init__(self, ensemble: Ensemble, optimism: float, usual: float) -> None:
         super().__init__(ensemble, range(ensemble.n_members))
         bonus, spreads = optimism * self._units.reward_scale, self._units.target_spread
-        self._bonus, self._is_hopeful = spreads.new_tensor(bonus) if bonus else None, bonus > 0
+        self._bonus, self.has_bonus, self._is_hopeful = spreads.new_tensor(bonus), bonus != 0, bonus > 0
         self._per_usual = torch.full_like(spreads, 1 / (len(spreads) * max(usual, 1e-12) ** 2))
 
     def step(self, observations: Tensor, actions: Tensor, generator: torch.Generator | None) -> Step:
@@ -134,7 +134,7 @@ class Reference(EnsembleSimulator):
         average = self._pool(means)
         following, rewards, ending, _ = self._draw(observations, actions, [average, *rest], generator)
         variances = disagreement(means, average)
-        if self._bonus is not None:
+        if self.has_bonus:
             rewards = rewards + self._bonus_at(variances)
         if self._is_hopeful:
             return Step(following, rewards, ending)
@@ -147,8 +147,7 @@ class Reference(EnsembleSimulator):
         return self._bonus_at(disagreement(means, self._pool(means)))
 
     def _bonus_at(self, variances: Tensor) -> Tensor:
-        excess = (variances * self._per_usual).sum(-1).clamp_(min=1).log_()
-        return 0 * excess if self._bonus is None else self._bonus / 2 * excess
+        return self._bonus / 2 * (variances * self._per_usual).sum(-1).clamp_(min=1).log_()
 
     def _outputs(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, ...]:
         inputs = self._units.inputs(observations, actions).expand(len(self.chosen), -1, -1)
